@@ -23,7 +23,7 @@ from sb3_lmc.dqn.losses import Minibatch, best_values, taken_values, td_losses
 from sb3_lmc.dqn.masks import current_masks, keep_final_masks, masks_of_next
 from sb3_lmc.dqn.policies import member_values
 from sb3_lmc.dqn.settings import SCHEDULED
-from sb3_lmc.dqn.single_env import SingleEnv
+from sb3_lmc.dqn.single_env import skip_copies
 from sb3_lmc.dqn.update_rule import UpdateRule
 
 # The most transitions, and the most observation entries, that are drawn at once.
@@ -56,8 +56,8 @@ class BaseDQN(CheckpointedDQN):
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         wrapped = CheckpointedDQN._wrap_env(env, verbose, monitor_wrapper)
-        if not isinstance(env, VecEnv) and not isinstance(env.observation_space, spaces.Dict | spaces.Tuple):
-            wrapped.unwrapped.__class__ = SingleEnv
+        if not isinstance(env, VecEnv):
+            skip_copies(wrapped)
         return wrapped
 
     def learn(

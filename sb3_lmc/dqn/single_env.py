@@ -1,9 +1,10 @@
-"""The VecEnv around an env that the user gave unwrapped. SB3's deep copies cost more than a compiled action does."""
+"""The VecEnv that we put around one env. SB3's deep copies cost more than a compiled action does."""
 
 import copy
 
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 
@@ -20,3 +21,10 @@ class SingleEnv(DummyVecEnv):
             observation, self.reset_infos[0] = env.reset()
         observations[0], self.buf_rews[0] = observation, reward
         return observations.copy(), self.buf_rews.copy(), np.array([done]), [info]
+
+
+def skip_copies(env: VecEnv) -> None:
+    """Turn the `DummyVecEnv` inside `env` into a `SingleEnv`, if it can be one. Never call it on a user's VecEnv."""
+    core = env.unwrapped
+    if core.num_envs == 1 and not isinstance(core.observation_space, spaces.Dict | spaces.Tuple):
+        core.__class__ = SingleEnv

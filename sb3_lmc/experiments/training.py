@@ -24,6 +24,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 from threadpoolctl import threadpool_limits
 
 from sb3_lmc import __version__
+from sb3_lmc.dqn.base import BaseDQN
+from sb3_lmc.dqn.single_env import skip_copies
 from sb3_lmc.experiments.evaluation import Evaluator
 from sb3_lmc.experiments.solving import SolvedRule
 from sb3_lmc.experiments.store import Record
@@ -51,6 +53,7 @@ def build(settings: Record) -> tuple[Any, VecEnv, list[BaseCallback]]:
         {**copy.deepcopy(settings["params"]), "n_timesteps": 1}
     )
     check_policy_kwargs(settings["algo"], params)
+    algorithm = algorithm_class(settings["algo"])
 
     def make_one(evaluation: bool) -> gym.Env:
         made = make_env(env, seed)
@@ -67,12 +70,14 @@ def build(settings: Record) -> tuple[Any, VecEnv, list[BaseCallback]]:
             env_kwargs={"evaluation": evaluation},
             monitor_kwargs=zoo.monitor_kwargs,
         )
+        if issubclass(algorithm, BaseDQN):
+            skip_copies(many)
         many = zoo._maybe_normalize(vec_env_wrapper(many) if vec_env_wrapper else many, evaluation)
         return VecFrameStack(many, zoo.frame_stack) if zoo.frame_stack else many
 
     training_env = make_many(evaluation=False)
     params = zoo._preprocess_action_noise(params, {}, training_env)
-    model = algorithm_class(settings["algo"])(env=training_env, seed=seed, **params)
+    model = algorithm(env=training_env, seed=seed, **params)
     model.set_logger(Logger(None, []))
     return model, make_many(evaluation=True), callbacks
 

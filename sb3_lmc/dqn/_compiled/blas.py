@@ -12,6 +12,7 @@ from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic
 
 from sb3_lmc.common.jit import kernel
+from sb3_lmc.dqn._compiled.small_products import LANES, WIDE_COLUMNS, dot_product, wide_product
 
 # Kernels refer to the routine by name, since an address would not be valid in the next process's cache.
 _SYMBOL = "sb3_lmc_sgemm"
@@ -42,15 +43,32 @@ _PLAIN, _TRANSPOSED = np.uint8(ord("N")), np.uint8(ord("T"))
 
 
 @kernel(_nrt=False)
-def matmul(out: tuple, left: tuple, right: tuple, shape: tuple[int, int, int]) -> None:
-    """For `shape` (m, k, n): out (m, n) = left (m, k) @ right (k, n), all stored by rows.
-
-    Each matrix is (array that starts at its first entry, distance between stored rows, flag). The flag of `left` and
-    `right` says that its transpose is what is stored. That of `out` says to add to what is there.
-    """
+def blas_product(out: tuple, left: tuple, right: tuple, shape: tuple[int, int, int]) -> None:
     m, k, n = np.int32(shape[0]), np.int32(shape[1]), np.int32(shape[2])
     flip_left, flip_right = _TRANSPOSED if left[2] else _PLAIN, _TRANSPOSED if right[2] else _PLAIN
     one, keep = np.float32(1), np.float32(out[2])
     a, lda, b, ldb, c, ldc = right[0], np.int32(right[1]), left[0], np.int32(left[1]), out[0], np.int32(out[1])
     # BLAS stores by columns, so it computes the transposed product.
     _call_sgemm((flip_right, flip_left, n, m, k, one, a, lda, b, ldb, keep, c, ldc))
+
+
+# The most multiplications for which our own products were measured to win. With AVX-512, OpenBLAS packs no small ones.
+_FEATURES = binding.get_host_cpu_features()
+_SMALL = 2**23 if _FEATURES.get("avx2") and not _FEATURES.get("avx512f") else 0
+
+
+@kernel(_nrt=False)
+def matmul(out: tuple, left: tuple, right: tuple, shape: tuple[int, int, int]) -> None:
+    """For `shape` (m, k, n): out (m, n) = left (m, k) @ right (k, n), all stored by rows.
+
+    Each matrix is (array that starts at its first entry, distance between stored rows, flag). The flag of `left` and
+    `right` says that its transpose is what is stored. That of `out` says to add to what is there.
+    """
+    m, k, n = shape
+    small = m * k * n < _SMALL
+    if small and not right[2] and n >= WIDE_COLUMNS and not (out[2] and n % WIDE_COLUMNS):
+        wide_product(out, left, right, shape)
+    elif small and right[2] and not left[2] and k >= LANES:
+        dot_product(out, left, right, shape)
+    else:
+        blas_product(out, left, right, shape)
