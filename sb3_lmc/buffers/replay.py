@@ -11,10 +11,11 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_lmc.buffers.batches import CURRENT, FIRST, NEXT, Batches
+from sb3_lmc.buffers.batches import CURRENT, NEXT, Batches
 from sb3_lmc.buffers.columns import ArrayColumn, Column
 from sb3_lmc.buffers.frames import FrameColumn
 from sb3_lmc.buffers.pairs import PairIndex
+from sb3_lmc.buffers.returns import follow, number_rows
 from sb3_lmc.buffers.store import Observation, ObservationStore, as_bytes
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.common.files import check_format
@@ -66,6 +67,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps, self.gamma = n_steps, gamma
         self.n_actions = int(action_space.n)
+        self.entries = spaces.flatdim(observation_space)  # of one observation
         self.rng = np.random.default_rng()
         self.even = even
         self.pairs: PairIndex | None = None
@@ -88,7 +90,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
         self.masks: np.ndarray | None = None  # (size, envs, 2, actions): legal at NEXT, and at FIRST
         # For each env in mid-episode: its latest observation's row and bytes, its first row and its first mask.
         self._open: list[tuple[int, bytes, int, np.ndarray | None] | None] = [None] * self.n_envs
-        self._positions = np.zeros(0, np.int64)
+        self._seen = np.zeros(0, np.int64)
         indexed, self.pairs = self.pairs is not None, None
         self.index_pairs(self.even, indexed)
 
@@ -251,27 +253,32 @@ class EpisodeReplayBuffer(ReplayBuffer):
 
     def gather(self, slots: np.ndarray, env: VecNormalize | None = None, first: bool = False) -> Batches:
         """The batches at (G, B) slots. A transition's slot is its position times `n_envs`, plus its env."""
-        last, returns = slots, self._normalize_reward(self.rewards.take(slots), env)
-        discounts = np.full(slots.shape, self.gamma, np.float32)
-        for _ in range(1, self.n_steps):
-            goes_on = ~self.ends.take(last)
-            last = (last + goes_on * self.n_envs) % (self.buffer_size * self.n_envs)
-            returns += goes_on * discounts * self._normalize_reward(self.rewards.take(last), env)
-            discounts[goes_on] *= self.gamma
-        discounts *= 1 - self.dones.take(last) + self.timeouts.take(last)
+        flat, last = slots.astype(np.int64, copy=False).ravel(), np.empty(slots.size, np.int64)
+        terms, discounts = np.empty((2, self.n_steps, slots.size), np.float32), np.empty(slots.shape, np.float32)
+        stored = (self.rewards.ravel(), self.ends.ravel(), self.dones.ravel(), self.timeouts.ravel())
+        filled = self.size() * self.n_envs
+        if not follow(flat, stored, filled, self.n_envs, np.float32(self.gamma), last, terms, discounts.ravel()):
+            raise IndexError(f"A slot is outside the {filled} that this buffer has filled.")
+        rewards = self._normalize_reward(terms[0], env)
+        returns = rewards if self.n_steps == 1 else np.add.reduce(rewards * terms[1])
 
-        wanted = [3 * slots + CURRENT, 3 * last + NEXT] + ([3 * slots + FIRST] if first else [])
-        rows, observations = self._distinct(self.rows.take(np.array(wanted)))
+        if len(self._seen) < len(self.store.references):
+            self._seen = np.zeros(2 * len(self.store.references), np.int64)
+        observations = np.empty((3 if first else 2, slots.size), np.int64)
+        rows = np.empty(observations.size, np.int64)
+        rows = rows[: number_rows(flat, last, self.rows.reshape(-1, 3), self._seen, rows, observations)]
         masks = None
         if self.masks is not None:
-            masks = self.masks.reshape(-1, self.n_actions).take(np.array([2 * last, 2 * slots + 1]), axis=0)
+            masks = self.masks.reshape(-1, self.n_actions).take(
+                np.array([2 * last.reshape(slots.shape), 2 * slots + 1]), axis=0
+            )
         normalised = env is not None and env.norm_obs
         return Batches(
             rows=rows,
             read=partial(self._read, env),
-            observations=observations,
+            observations=observations.reshape(len(observations), *slots.shape),
             actions=self.actions.take(slots),
-            returns=returns,
+            returns=returns.reshape(slots.shape),
             discounts=discounts,
             slots=slots,
             hot_positions=None if normalised else self.store.hot_positions(rows),
@@ -280,16 +287,6 @@ class EpisodeReplayBuffer(ReplayBuffer):
 
     def _read(self, env: VecNormalize | None, rows: np.ndarray) -> Observation:
         return self._normalize_obs(self.store.read(rows), env)
-
-    def _distinct(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`np.unique(rows, return_inverse=True)` without the sort."""
-        if len(self._positions) < len(self.store.references):
-            self._positions = np.zeros(2 * len(self.store.references), np.int64)
-        flat, order = rows.reshape(-1).astype(np.int64), np.arange(rows.size)
-        self._positions[flat] = order
-        distinct = flat[self._positions.take(flat) == order]
-        self._positions[distinct] = order[: len(distinct)]
-        return distinct, self._positions.take(flat).reshape(rows.shape)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """One batch in SB3's form, with n-step `rewards` and `discounts`."""

@@ -49,3 +49,19 @@ def kernel(**options: Any) -> Callable[[Function], Function]:
         return cast(Function, compiled)
 
     return decorate
+
+
+def with_fixed_types(compiled: Any) -> Callable[..., Any]:
+    """Call a kernel without numba's look-up of the argument types, which takes longer than a small network's pass.
+
+    The first call fixes the types. Later arrays must have the same dtype and dimensions, and be contiguous too.
+    """
+    entry = None
+
+    def call(*arguments: Any) -> Any:
+        nonlocal entry
+        if entry is None:
+            entry = compiled.compile(tuple(map(numba.typeof, arguments)))
+        return entry(*arguments)
+
+    return call

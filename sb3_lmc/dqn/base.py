@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn
@@ -219,7 +218,7 @@ class BaseDQN(CheckpointedDQN):
                     return buffer.draw(1, batch_size, self._vec_normalize_env, first)
                 return from_samples(buffer.sample(batch_size, env=self._vec_normalize_env), self.gamma)
         if wanted > 1:
-            limit = min(_DRAWN_TRANSITIONS, _DRAWN_ENTRIES // max(spaces.flatdim(self.observation_space), 1))
+            limit = min(_DRAWN_TRANSITIONS, _DRAWN_ENTRIES // max(buffer.entries, 1))
             wanted = min(wanted, max(1, limit // batch_size))
         return buffer.draw(wanted, batch_size, self._vec_normalize_env, first)
 

@@ -97,6 +97,9 @@ def test_a_jump_in_the_observations_starts_a_new_episode():
     batches = buffer.gather(np.array([[0, 1, 2]]), first=True)
     assert batches.returns.tolist() == [[1.5, 1, 1]]
     assert batches.read(batches.rows)[batches.observations[:, 0]].tolist() == [[0, 1, 5], [2, 2, 6], [0, 0, 5]]
+    assert len(batches.rows) == 5
+    with pytest.raises(IndexError, match="outside the 3"):
+        buffer.gather(np.array([[0, 3]]))
 
 
 def test_rows_are_reused_so_memory_follows_the_capacity():

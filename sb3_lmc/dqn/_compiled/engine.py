@@ -12,6 +12,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor, nn
 
 from sb3_lmc.buffers.batches import Batches
+from sb3_lmc.common.jit import with_fixed_types
 from sb3_lmc.dqn._compiled.bounded import BoundedRoom
 from sb3_lmc.dqn._compiled.passes import Inputs, Layout, Pass, add_noise, all_values
 from sb3_lmc.dqn._compiled.updates import Cache, Data, Memory, Step, run_updates
@@ -20,6 +21,7 @@ from sb3_lmc.dqn.towers import Towers
 from sb3_lmc.dqn.update_rule import UpdateRule
 
 _STATE = ("exp_avg", "exp_avg_sq", "momentum")
+_all_values = with_fixed_types(all_values)
 
 
 def _floats(*shape: int) -> np.ndarray:
@@ -146,7 +148,7 @@ class CompiledEngine:
 
     def _values(self, weights: np.ndarray, inputs: Inputs) -> np.ndarray:
         values = np.empty((len(inputs.dense) or len(inputs.positions), *self.q_shape), np.float32)
-        all_values(self.net, weights, inputs, self.acting_room, values)
+        _all_values(self.net, weights, inputs, self.acting_room, values)
         return values
 
     def snapshot(self) -> np.ndarray:
