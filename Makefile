@@ -1,14 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
+# Most installed modules are never imported, so each gets its bytecode on first use instead.
+INSTALL := $(BIN)/pip install -q --no-compile -c constraints-dev.txt
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint bench
+.PHONY: run test lint examples bench
 
 run: .venv/.run
 	$(BIN)/sb3-lmc demo
 
-test: lint
-	$(ONE_THREAD) $(BIN)/pytest -q -n 2 --dist loadfile
+# The manual's examples compile the kernels beside mypy, so that the two test workers don't each do it.
+test: .venv/.dev
+	$(MAKE) -j2 --output-sync lint examples
+	$(ONE_THREAD) $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/test_docs.py
+
+examples: .venv/.dev
+	$(ONE_THREAD) $(BIN)/pytest -q tests/test_docs.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -23,9 +31,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.run: pyproject.toml setup.py constraints-dev.txt | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints-dev.txt -e .
+	$(INSTALL) -e .
 	touch $@
 
 .venv/.dev: pyproject.toml setup.py constraints-dev.txt | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints-dev.txt -e ".[dev]"
+	$(INSTALL) -e ".[dev]"
 	touch $@ .venv/.run
