@@ -13,7 +13,7 @@ run: .venv/.run
 # The manual's examples compile the kernels beside mypy, so that the two test workers don't each do it.
 test: .venv/.dev
 	$(MAKE) -j2 --output-sync lint examples
-	$(ONE_THREAD) $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/test_docs.py
+	$(ONE_THREAD) $(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/test_docs.py
 
 examples: .venv/.dev
 	$(ONE_THREAD) $(BIN)/pytest -q tests/test_docs.py
