@@ -12,7 +12,7 @@ run: .venv/.run
 
 # The manual's examples compile the kernels beside mypy, so that the two test workers don't each do it.
 test: .venv/.dev
-	$(MAKE) -j2 --output-sync lint examples
+	$(MAKE) -j2 $(addprefix --,$(filter output-sync,$(.FEATURES))) lint examples
 	$(ONE_THREAD) $(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/test_docs.py
 
 examples: .venv/.dev

@@ -5,7 +5,7 @@ from typing import Any
 
 from sb3_lmc import envs
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 
 # Agents load on first use, so that the environments and `sb3_lmc.mdp` cost no torch import.
 _FAMILIES = {

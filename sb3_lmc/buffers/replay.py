@@ -23,6 +23,7 @@ from sb3_lmc.common.files import check_format
 REPLAY_FORMAT = 1
 # Observations recur, as in a finite env, while there are at least this many transitions for each distinct one.
 _RECURRENCE = 4
+_TERMS = 2**16  # the most rewards that are held at once while returns are summed
 _ARRAYS = ("rows", "actions", "rewards", "dones", "timeouts", "ends", "masks")
 
 
@@ -253,15 +254,8 @@ class EpisodeReplayBuffer(ReplayBuffer):
 
     def gather(self, slots: np.ndarray, env: VecNormalize | None = None, first: bool = False) -> Batches:
         """The batches at (G, B) slots. A transition's slot is its position times `n_envs`, plus its env."""
-        flat, last = slots.astype(np.int64, copy=False).ravel(), np.empty(slots.size, np.int64)
-        terms, discounts = np.empty((2, self.n_steps, slots.size), np.float32), np.empty(slots.shape, np.float32)
-        stored = (self.rewards.ravel(), self.ends.ravel(), self.dones.ravel(), self.timeouts.ravel())
-        filled = self.size() * self.n_envs
-        if not follow(flat, stored, filled, self.n_envs, np.float32(self.gamma), last, terms, discounts.ravel()):
-            raise IndexError(f"A slot is outside the {filled} that this buffer has filled.")
-        rewards = self._normalize_reward(terms[0], env)
-        returns = rewards if self.n_steps == 1 else np.add.reduce(rewards * terms[1])
-
+        flat = slots.astype(np.int64, copy=False).ravel()
+        last, returns, discounts = self._returns(flat, env)
         if len(self._seen) < len(self.store.references):
             self._seen = np.zeros(2 * len(self.store.references), np.int64)
         observations = np.empty((3 if first else 2, slots.size), np.int64)
@@ -279,11 +273,26 @@ class EpisodeReplayBuffer(ReplayBuffer):
             observations=observations.reshape(len(observations), *slots.shape),
             actions=self.actions.take(slots),
             returns=returns.reshape(slots.shape),
-            discounts=discounts,
+            discounts=discounts.reshape(slots.shape),
             slots=slots,
             hot_positions=None if normalised else self.store.hot_positions(rows),
             masks=masks,
         )
+
+    def _returns(self, slots: np.ndarray, env: VecNormalize | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each slot: the last slot of its return, that return, and the discount of the value after it."""
+        last, (returns, discounts) = np.empty_like(slots), np.empty((2, len(slots)), np.float32)
+        stored = (self.rewards.ravel(), self.ends.ravel(), self.dones.ravel(), self.timeouts.ravel())
+        filled, steps = min(self.size() * self.n_envs, self.rewards.size), max(self.n_steps, 1)
+        chunk, gamma = max(_TERMS // steps, 1), np.float32(self.gamma)
+        for start in range(0, len(slots), chunk):
+            part = slice(start, start + chunk)
+            terms = np.empty((2, steps, min(chunk, len(slots) - start)), np.float32)
+            if not follow(slots[part], stored, filled, self.n_envs, gamma, last[part], terms, discounts[part]):
+                raise IndexError(f"A slot is outside the {filled} that this buffer has filled.")
+            rewards = self._normalize_reward(terms[0], env)
+            returns[part] = rewards[0] if steps == 1 else np.add.reduce(rewards * terms[1])
+        return last, returns, discounts
 
     def _read(self, env: VecNormalize | None, rows: np.ndarray) -> Observation:
         return self._normalize_obs(self.store.read(rows), env)

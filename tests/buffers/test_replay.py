@@ -102,6 +102,14 @@ def test_a_jump_in_the_observations_starts_a_new_episode():
         buffer.gather(np.array([[0, 3]]))
 
 
+def test_long_returns_are_summed_in_parts():
+    buffer = EpisodeReplayBuffer(500, spaces.Discrete(501), ACTIONS, n_steps=400, gamma=1)
+    for obs in range(500):
+        add(buffer, obs, obs + 1)
+    slots = np.arange(500).reshape(5, 100)
+    np.testing.assert_equal(buffer.gather(slots).returns, np.minimum(400, 500 - slots))
+
+
 def test_rows_are_reused_so_memory_follows_the_capacity():
     buffer = EpisodeReplayBuffer(20, SPACES["continuous"], ACTIONS)
     play(buffer, 2000, seed=0)

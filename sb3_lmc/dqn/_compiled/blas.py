@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic
 
@@ -54,7 +54,8 @@ def blas_product(out: tuple, left: tuple, right: tuple, shape: tuple[int, int, i
 
 # The most multiplications for which our own products were measured to win. With AVX-512, OpenBLAS packs no small ones.
 _FEATURES = binding.get_host_cpu_features()
-_SMALL = 2**23 if _FEATURES.get("avx2") and not _FEATURES.get("avx512f") else 0
+_FOR_THIS_CPU = config.ENABLE_AVX and config.CPU_NAME is None  # type: ignore[attr-defined]
+_SMALL = 2**23 if _FOR_THIS_CPU and _FEATURES.get("avx2") and not _FEATURES.get("avx512f") else 0
 
 
 @kernel(_nrt=False)
