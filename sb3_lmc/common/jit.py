@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -49,6 +51,26 @@ def kernel(**options: Any) -> Callable[[Function], Function]:
         return cast(Function, compiled)
 
     return decorate
+
+
+def tuple_intrinsic(write: Callable[..., None]) -> Any:
+    """A function for kernels that takes one tuple, and whose instructions `write(builder, *parts)` emits.
+
+    Among the parts, an array is a pointer to its first entry.
+    """
+
+    def declare(typing: Any, arguments: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            parts = [
+                context.make_array(kind)(context, builder, value).data if isinstance(kind, numba.types.Array) else value
+                for kind, value in zip(arguments, cgutils.unpack_tuple(builder, values[0]), strict=True)
+            ]
+            write(builder, *parts)
+            return context.get_dummy_value()
+
+        return numba.types.void(arguments), generate
+
+    return intrinsic(declare)
 
 
 def with_fixed_types(compiled: Any) -> Callable[..., Any]:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
-from numba import config, types
+from numba import config
 from numba.core import cgutils
-from numba.extending import get_cython_function_address, intrinsic
+from numba.extending import get_cython_function_address
 
-from sb3_lmc.common.jit import kernel
+from sb3_lmc.common.jit import kernel, tuple_intrinsic
 from sb3_lmc.dqn._compiled.small_products import LANES, WIDE_COLUMNS, dot_product, wide_product
 
 # Kernels refer to the routine by name, since an address would not be valid in the next process's cache.
@@ -19,26 +19,15 @@ _SYMBOL = "sb3_lmc_sgemm"
 binding.add_symbol(_SYMBOL, get_cython_function_address("scipy.linalg.cython_blas", "sgemm"))
 
 
-@intrinsic
-def _sgemm(typing: Any, arguments: Any) -> Any:
+@tuple_intrinsic
+def _sgemm(builder: Any, *parts: Any) -> None:
     """Call BLAS with a tuple of its 13 arguments, each passed by reference as Fortran expects."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pointers = []
-        for kind, value in zip(arguments, cgutils.unpack_tuple(builder, values[0]), strict=True):
-            if isinstance(kind, types.Array):
-                pointer = context.make_array(kind)(context, builder, value).data
-            else:
-                pointer = cgutils.alloca_once_value(builder, value)
-            pointers.append(builder.bitcast(pointer, cgutils.voidptr_t))
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * len(pointers))
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, _SYMBOL), pointers)
-        return context.get_dummy_value()
-
-    return types.void(arguments), generate
+    places = [part if part.type.is_pointer else cgutils.alloca_once_value(builder, part) for part in parts]
+    pointers = [builder.bitcast(place, cgutils.voidptr_t) for place in places]
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * len(pointers))
+    builder.call(cgutils.get_or_insert_function(builder.module, kind, _SYMBOL), pointers)
 
 
-_call_sgemm: Any = _sgemm
 _PLAIN, _TRANSPOSED = np.uint8(ord("N")), np.uint8(ord("T"))
 
 
@@ -49,12 +38,12 @@ def blas_product(out: tuple, left: tuple, right: tuple, shape: tuple[int, int, i
     one, keep = np.float32(1), np.float32(out[2])
     a, lda, b, ldb, c, ldc = right[0], np.int32(right[1]), left[0], np.int32(left[1]), out[0], np.int32(out[1])
     # BLAS stores by columns, so it computes the transposed product.
-    _call_sgemm((flip_right, flip_left, n, m, k, one, a, lda, b, ldb, keep, c, ldc))
+    _sgemm((flip_right, flip_left, n, m, k, one, a, lda, b, ldb, keep, c, ldc))
 
 
-# The most multiplications for which our own products were measured to win. With AVX-512, OpenBLAS packs no small ones.
 _FEATURES = binding.get_host_cpu_features()
 _FOR_THIS_CPU = config.ENABLE_AVX and config.CPU_NAME is None  # type: ignore[attr-defined]
+# Our products kept up with BLAS at the largest size timed, 2**22 multiplications. With AVX-512, BLAS has its own.
 _SMALL = 2**23 if _FOR_THIS_CPU and _FEATURES.get("avx2") and not _FEATURES.get("avx512f") else 0
 
 

@@ -1,20 +1,15 @@
 """Small float32 matrix products, a block of the result at a time in vector registers.
 
-With AVX2, OpenBLAS first copies both matrices into packed form, which for a small layer takes longer than the product.
+With AVX2, OpenBLAS first copies both matrices into packed form, which for a small layer rivals the product.
 A block that would cross the matrix's edge repeats the last row or column, so there is no code for remainders.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import extending, types
 from numba.core import cgutils
 
-from sb3_lmc.common.jit import kernel
-
-# numba's own annotation counts the typing context among a caller's arguments.
-intrinsic: Any = extending.intrinsic
+from sb3_lmc.common.jit import kernel, tuple_intrinsic
 
 LANES = 8
 # Each kind of block keeps its sums in 12 of the 16 registers.
@@ -67,27 +62,10 @@ class _Writer:
         return self.builder.fadd(self.pick(first, second, even), self.pick(first, second, [lane + 1 for lane in even]))
 
 
-def _block(write: Callable[..., None]) -> Any:
-    """An intrinsic that takes one tuple, whose arrays `write` gets as pointers to their first entries."""
-
-    def declare(typing: Any, arguments: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            parts = [
-                context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
-                for kind, value in zip(arguments, cgutils.unpack_tuple(builder, values[0]), strict=True)
-            ]
-            write(_Writer(builder), *parts)
-            return context.get_dummy_value()
-
-        return types.void(arguments), generate
-
-    return intrinsic(declare)
-
-
-@_block
-def _wide_block(code: _Writer, *parts: Any) -> None:
+@tuple_intrinsic
+def _wide_block(builder: Any, *parts: Any) -> None:
     out, out_stride, add, left, row_stride, step, right, right_stride, rows, depth = parts
-    builder = code.builder
+    code = _Writer(builder)
     places = [code.at(row, half * LANES) for row in code.lines(out, out_stride, _WIDE_ROWS, rows) for half in (0, 1)]
     totals = [cgutils.alloca_once_value(builder, builder.select(add, code.load(place), _ZEROS)) for place in places]
     lefts = code.lines(left, row_stride, _WIDE_ROWS, rows)
@@ -101,10 +79,10 @@ def _wide_block(code: _Writer, *parts: Any) -> None:
         code.store(builder.load(total), place)
 
 
-@_block
-def _dot_block(code: _Writer, *parts: Any) -> None:
+@tuple_intrinsic
+def _dot_block(builder: Any, *parts: Any) -> None:
     out, out_stride, add, left, left_stride, right, right_stride, rows, columns, odd, groups = parts
-    builder = code.builder
+    code = _Writer(builder)
     lefts, rights = (
         code.lines(left, left_stride, _DOT_ROWS, rows),
         code.lines(right, right_stride, _DOT_COLUMNS, columns),
