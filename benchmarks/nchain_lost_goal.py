@@ -1,6 +1,6 @@
 """Why FG-ULMCDQN loses the N-chain's goal under the paper's grid: the network's live units as training goes on.
 
-python benchmarks/nchain_lost_goal.py [SEED]
+python benchmarks/nchain_lost_goal.py [SEED ...]
 """
 
 import sys
@@ -11,6 +11,7 @@ import torch
 
 from sb3_lmc import ULMCDQN
 
+CHECKS, STEPS_BETWEEN_CHECKS = 30, 1000
 SETTINGS = {
     "In the paper's grid": {"learning_rate": 1e-2, "friction": 1, "feel_good": 0.1},
     "The paper preset": {"feel_good": 0.1},
@@ -26,20 +27,27 @@ SETTINGS = {
 }
 
 
-def main(seed=0):
-    torch.set_num_threads(1)
+def watch(settings, seed):
+    """At each check: whether the greedy policy is optimal, the emptier layer's live units, and Q's range over states."""
     env = gym.make("sb3_lmc/NChain100-v0").unwrapped
     states = np.array([env.encoding.encode(state) for state in range(env.n_states)])
+    model = ULMCDQN("MlpPolicy", env, preset="paper", seed=seed, **settings)
+    for _ in range(CHECKS):
+        values = model.learn(STEPS_BETWEEN_CHECKS, reset_num_timesteps=False).q_values(states)
+        with torch.no_grad():
+            live = min(int((model.q_net.q_net[:end](torch.as_tensor(states)) > 0).any(0).sum()) for end in (2, 4))
+        yield env.mdp.evaluate(values.argmax(1)) > 9.99, live, np.ptp(values, axis=0).max()
+
+
+def main(seeds):
+    torch.set_num_threads(1)
     for name, settings in SETTINGS.items():
-        print(f"{name}\n  steps  greedy return  live units  range of Q over states")
-        model = ULMCDQN("MlpPolicy", env, preset="paper", seed=seed, **settings)
-        for _ in range(6):
-            values = model.learn(5000, reset_num_timesteps=False).q_values(states)
-            with torch.no_grad():
-                live = [int((model.q_net.q_net[:end](torch.as_tensor(states)) > 0).any(0).sum()) for end in (2, 4)]
-            score, spread = env.mdp.evaluate(values.argmax(1)), np.ptp(values, axis=0).max()
-            print(f"{model.num_timesteps:7} {score:14.2f} {live!s:>11} {spread:23.2f}")
+        print(f"{name}\n  seed  optimal checks  times lost  live units at the end  range of Q at the end")
+        for seed in seeds:
+            optimal, live, spread = map(np.array, zip(*watch(settings, seed), strict=True))
+            lost = np.sum(optimal[:-1] & ~optimal[1:])
+            print(f"{seed:6} {optimal.sum():9} of {CHECKS} {lost:11} {live[-1]:22} {spread[-1]:22.2f}", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main([int(seed) for seed in sys.argv[1:]] or range(5))
