@@ -28,7 +28,7 @@ SETTINGS = {
 
 
 def watch(settings, seed):
-    """At each check: whether the greedy policy is optimal, the emptier layer's live units, and Q's range over states."""
+    """At each check: whether the policy is optimal, the emptier layer's live units, and Q's range over states."""
     env = gym.make("sb3_lmc/NChain100-v0").unwrapped
     states = np.array([env.encoding.encode(state) for state in range(env.n_states)])
     model = ULMCDQN("MlpPolicy", env, preset="paper", seed=seed, **settings)
