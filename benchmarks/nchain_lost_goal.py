@@ -11,7 +11,7 @@ import torch
 
 from sb3_lmc import ULMCDQN
 
-CHECKS, STEPS_BETWEEN_CHECKS = 30, 1000
+CHECKS, STEPS_BETWEEN_CHECKS = 100, 1000
 SETTINGS = {
     "In the paper's grid": {"learning_rate": 1e-2, "friction": 1, "feel_good": 0.1},
     "The paper preset": {"feel_good": 0.1},
@@ -46,7 +46,7 @@ def main(seeds):
         for seed in seeds:
             optimal, live, spread = map(np.array, zip(*watch(settings, seed), strict=True))
             lost = np.sum(optimal[:-1] & ~optimal[1:])
-            print(f"{seed:6} {optimal.sum():9} of {CHECKS} {lost:11} {live[-1]:22} {spread[-1]:22.2f}", flush=True)
+            print(f"{seed:6} {optimal.sum():8} of {CHECKS} {lost:11} {live[-1]:22} {spread[-1]:22.2f}", flush=True)
 
 
 if __name__ == "__main__":
