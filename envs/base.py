@@ -31,7 +31,10 @@ def structure_seed(name: str, value: Any) -> int:
 class FiniteEnv(gym.Env):
     """An episodic env over states 0..n_states-1. A subclass gives `_first_state`, `_move` and `_build_mdp`.
 
-    :param observation: "index", "one_hot", "thermometer" or "random_code".
+    :param n_states: The number of states.
+    :param n_actions: The number of actions.
+    :param horizon: The number of steps in an episode.
+    :param observation: How a state is shown: "index", "one_hot", "thermometer" or "random_code".
     :param mapping_seed: Fixes the random codes, and whatever else the env shuffles.
     :param render_mode: "ansi", "rgb_array", or "human", which prints the text at every step.
     """
@@ -61,6 +64,11 @@ class FiniteEnv(gym.Env):
         return self._build_mdp()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """Begin an episode, and return its first observation and an empty info.
+
+        :param seed: Fixes the luck of this and later episodes. The env's structure has seeds of its own.
+        :param options: Accepted for Gymnasium's sake.
+        """
         super().reset(seed=seed)
         self.state, self._step, self._running = self._first_state(), 0, True
         if self.render_mode == "human":
@@ -68,6 +76,10 @@ class FiniteEnv(gym.Env):
         return self.encoding.encode(self.state), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Act, and return the observation, the reward, `terminated`, `truncated` and the info.
+
+        :param action: An integer from 0 to `n_actions` - 1.
+        """
         if not self._running:
             raise gym.error.ResetNeeded("No episode is running. Call `reset` before `step`.")
         try:
@@ -87,6 +99,7 @@ class FiniteEnv(gym.Env):
         return self.encoding.encode(self.state), reward, terminated, truncated, info
 
     def render(self) -> Any:
+        """The present state as text or as an RGB image, by `render_mode`."""
         if self.render_mode is None:
             gym.logger.warn("Nothing is rendered without a render mode. Give `render_mode` to `gym.make`.")
             return None

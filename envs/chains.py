@@ -17,6 +17,8 @@ class NChain(FiniteEnv):
 
     Moving right in the last state pays 1, and moving left in the first pays 0.001. The best return is 10.
     The last step is `terminated`, and its `info["is_success"]` says whether the episode was optimal.
+
+    :param n: The length of the chain.
     """
 
     _terminates_at_horizon = True

@@ -19,10 +19,11 @@ class DeepSea(FiniteEnv):
     0.01/size, and going right in the last column pays 1, so the best return is 0.99. The last step is
     `terminated` and stays in the bottom row; its `info["is_success"]` says whether the treasure was collected.
 
+    :param size: The side of the grid, and the number of steps in an episode.
     :param reward_scale: Multiplies every reward, the decoy and the noise included.
     :param decoy_reward: Adds a third action, which goes left and pays `decoy_reward / size`.
-    :param noisy_moves: bsuite's stochastic version. Going right fails with probability 1/size, leaving the column
-        as it is, and standard normal noise is added to the reward in the two bottom corners.
+    :param noisy_moves: bsuite's stochastic version. Going right fails with probability 1/size, leaving the column as it
+        is, and standard normal noise is added to the reward in the two bottom corners.
     """
 
     _terminates_at_horizon = True

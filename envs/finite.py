@@ -16,7 +16,7 @@ MAX_OUTCOMES = 10**7
 class FiniteMDPEnv(FiniteEnv):
     """Episodes drawn from `mdp`. The last step is `truncated`, unless the model ends the episode there.
 
-    :param mdp: By default a two-state example, in which action 1 moves to the state where it pays.
+    :param mdp: The model. By default a two-state example, in which action 1 moves to the state where it pays.
     """
 
     def __init__(
@@ -70,6 +70,8 @@ class RiverSwim(FiniteMDPEnv):
     """A row of states, from the first. Action 0 drifts left, and pays 0.005 in the first state.
 
     Action 1 swims right against the current, and pays 1 in the last state.
+
+    :param kwargs: `observation`, `mapping_seed` and `render_mode`.
     """
 
     def __init__(self, n_states: int = 6, horizon: int = 20, **kwargs: Any) -> None:
@@ -89,7 +91,10 @@ class RiverSwim(FiniteMDPEnv):
 class DoubleChain(FiniteMDPEnv):
     """A row of states, from the middle one. Action 0 moves left and action 1 right, stopping at the ends.
 
-    A move is reversed with probability `slip`. Staying in the last state pays 1.
+    Staying in the last state pays 1.
+
+    :param slip: The chance that a move is reversed.
+    :param kwargs: `observation`, `mapping_seed` and `render_mode`.
     """
 
     def __init__(self, n_states: int = 31, horizon: int = 20, slip: float = 0.05, **kwargs: Any) -> None:
@@ -111,11 +116,14 @@ class DoubleChain(FiniteMDPEnv):
 class RandomMDP(FiniteMDPEnv):
     """A model drawn from `mdp_seed`: Dirichlet(1) odds over a few successors, and rewards uniform in [0, 1].
 
+    :param n_successors: How many states each action can lead to.
+    :param mdp_seed: Picks the model.
     :param stationary: If False, each step has transitions and rewards of its own.
     :param termination: The share of outcomes that end the episode.
     :param random_start: Start from a Dirichlet(1) distribution, instead of from state 0.
     :param outcome_rewards: Each outcome has a reward of its own.
     :param reward_noise: A step pays 0 or 1, with the drawn reward as its mean.
+    :param kwargs: `observation`, `mapping_seed` and `render_mode`.
     """
 
     def __init__(

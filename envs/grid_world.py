@@ -48,10 +48,12 @@ class GridWorld(FiniteMDPEnv):
     A move into a wall or off the grid stays put. Any other works with probability 1 - `slip`, and otherwise goes to
     one of the other open neighbours, if there is one. Each step that ends on a goal pays 1.
 
-    :param size: The side of the open grid, 21 by default. The start is its centre, and the goal is at
-        (4 * size // 5, 4 * size // 5).
+    :param size: The side of the open grid, 21 by default. The start is its centre, and the goal is at (4 * size // 5, 4
+        * size // 5).
+    :param slip: The chance that a move goes astray.
     :param text_map: Rows of '.' (floor), '#' (wall), 'S' (start) and 'G' (goal), as one string or a list.
     :param map_file: A UTF-8 file that holds such a map.
+    :param kwargs: `observation`, `mapping_seed` and `render_mode`.
     """
 
     def __init__(

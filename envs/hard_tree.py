@@ -20,7 +20,9 @@ class HardTree(FiniteMDPEnv):
     H - H//3 - `depth` steps, so arriving early gains nothing.
 
     :param depth: Levels of the tree, the root and the leaves included.
+    :param gap: How much likelier the one better choice is to reach the good state, up to 0.5.
     :param mdp_seed: Picks the better (step, leaf, action), which is kept in `secret` with steps counted from 0.
+    :param kwargs: `observation`, `mapping_seed` and `render_mode`.
     """
 
     def __init__(

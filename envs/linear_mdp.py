@@ -18,8 +18,11 @@ class LinearMDP(FiniteMDPEnv):
     `features` is φ, of shape (S, A, d), and each of its vectors is a Dirichlet draw. `transition_weights` is μ, of
     shape (H, d, S), with each row Dirichlet(1) over a few states. `reward_weights` is θ, (H, d), uniform in [0, 1].
 
-    :param dimension: d.
+    :param dimension: d, the number of features.
+    :param n_successors: How many states each row of μ can lead to.
     :param concentration: The Dirichlet parameter of φ. The smaller it is, the more the actions differ.
+    :param mdp_seed: Picks φ, μ and θ.
+    :param kwargs: `observation`, `mapping_seed` and `render_mode`.
     """
 
     def __init__(

@@ -65,12 +65,24 @@ def certify_gap(
 ) -> GapCertificate:
     """Explore `env` until `policy` is proved to be within `epsilon` of the best, or proved not to be.
 
-    Ctrl-C returns what is proved so far. The settings that aren't listed here are those of `BPIUCRL`.
+    It explores as `BPIUCRL` does with its tightest rule. Ctrl-C returns what is proved so far.
 
-    :param policy: An SB3 model or policy, a function of the observation, (S,) or (H,S) actions counted from 0,
-        (H,S,A) probabilities, or a table of names. It may depend on the step and the state, and on nothing else.
+    :param policy: An SB3 model or policy, a function of the observation, (S,) or (H,S) actions counted from 0, (H,S,A)
+        probabilities, or a table of names. It may depend on the step and the state, and on nothing else.
+    :param env: A Gymnasium env with finitely many states and actions, its id, or a VecEnv. It is reseeded and reset.
+    :param epsilon: The gap to decide on, in the env's units.
+    :param delta: The chance that the bounds may fail.
+    :param horizon: Steps in an episode. By default, the env's `horizon` or time limit.
+    :param reward_range: The least and the greatest reward of a step. Needed unless the env has a model.
+    :param stationary: Assume that the env is the same at every step, and pool the counts.
+    :param simulate: Draw the episodes from the env's `.mdp` or `P` table, which is far quicker than stepping it.
     :param max_episodes: By default 1e6, or 1e15 with `simulate`.
+    :param seed: Fixes the episodes.
+    :param reward_noise: Rewards are random, even given the outcome.
+    :param fixed_start: Every episode starts in the same state. By default only the env's model can vouch for that.
+    :param read_model: If False, the env's model is never looked at.
     :param deterministic: If False, judge the probabilities of an actor-critic model, and not its likeliest actions.
+    :param progress_bar: Show the progress and the bounds so far.
     """
     default = SIMULATED_EPISODES if simulate else STEPPED_EPISODES
     budget = integer("max_episodes", default if max_episodes is None else max_episodes, at_least=1)

@@ -51,12 +51,14 @@ def certify_log(
         terminated. Or a Minari dataset, its folder, or "minari:ID".
     :param horizon: The most steps in an episode.
     :param reward_range: The least and the greatest reward that a step could pay.
+    :param delta: The chance that the bounds may fail.
     :param policy: By default, the one with the best lower bound. Otherwise a {state: action} dict, a function of the
         state, a table of names as `NamedPolicy.read` takes, an array over `states` and `actions`, or an SB3 model.
     :param stationary: Pool the counts of all steps, which assumes that the process is the same at every step.
     :param reward_noise: Rewards are random, even given the next state.
-    :param states: Every state, or their number if they are 0, 1, 2 and so on. Unless both this and `actions` are
-        given, the first tenth of the episodes supplies what is missing, and is not counted.
+    :param states: Every state, or their number if they are 0, 1, 2 and so on. Unless both this and `actions` are given,
+        the first tenth of the episodes supplies what is missing, and is not counted.
+    :param actions: Every action, or their number. The best policy is the best of those that take only these.
     :param seed: Fixes how noisy rewards are rounded. Choose it before you look at the result.
     """
     horizon, limits = integer("horizon", horizon, at_least=1, at_most=MAX_CELLS), read_range(reward_range)

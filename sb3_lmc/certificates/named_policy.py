@@ -22,8 +22,10 @@ TABLE_FORMAT = 1
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class NamedPolicy:
-    """Steps count from 0. The state `OTHER`, if it is listed, stands for all that aren't.
+    """A policy as a table over the names of states and actions. Steps count from 0.
 
+    :param states: The states' names. "(any other)", if it is listed, stands for all that aren't.
+    :param actions: The actions' names.
     :param probabilities: Of shape (H,S,A), or (1,S,A) for every step. A row of zeros is left open.
     :param notes: More (H,S) columns for the table.
     """
@@ -41,7 +43,11 @@ class NamedPolicy:
         return self._places.get(state, self._places.get(OTHER, -1))
 
     def action(self, step: int, state: Any) -> Any:
-        """The action at a step and state."""
+        """The action to take. It is an error if the policy is random or left open there.
+
+        :param step: The step within the episode.
+        :param state: The state's name.
+        """
         layers, place = len(self.probabilities), self._place(name_of(state))
         step = integer("step", step, at_least=0, at_most=layers - 1 if layers > 1 else None)
         odds = self.probabilities[step % layers, place]
@@ -50,7 +56,13 @@ class NamedPolicy:
         return self.actions[odds.argmax()]
 
     def over(self, states: Sequence[Any], actions: Sequence[Any], needed: np.ndarray) -> np.ndarray:
-        """The (H,S,A) probabilities over other lists of names. It must be defined where the (H,S) `needed` is true."""
+        """The (H,S,A) probabilities over other lists of names.
+
+        :param states: The S states.
+        :param actions: The A actions, which must include all that the policy takes.
+        :param needed: (H,S) flags for where the policy must be defined. If it isn't elsewhere, it takes the first
+            action.
+        """
         horizon, layers = len(needed), len(self.probabilities)
         if layers not in (1, horizon):
             raise InputError(f"The policy has {layers} steps, and the horizon is {horizon}. Make them the same.")
@@ -86,14 +98,20 @@ class NamedPolicy:
         return pd.DataFrame(columns | {name: values[step, state] for name, values in self.notes.items()})
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_frame()` for a spreadsheet. A name that would run as a formula gets an apostrophe before it."""
+        """Write `to_frame()` for a spreadsheet. A name that would run as a formula gets an apostrophe before it.
+
+        :param path: The file to write, which `read` takes back.
+        """
         frame = self._frame(list(map(as_cell, self.states)), list(map(as_cell, self.actions)))
         with atomic_write(path) as file:
             frame.assign(format_version=TABLE_FORMAT).to_csv(file, index=False, encoding="utf-8-sig")
 
     @classmethod
     def read(cls, source: Any) -> Self:
-        """Read a CSV file or a DataFrame of `state` and `action`, and optionally `step` and `probability`."""
+        """Read a policy from a table.
+
+        :param source: A CSV file or a DataFrame of `state` and `action`, and optionally `step` and `probability`.
+        """
         sheet = Sheet(source, ("state", "action"), ("step", "probability", "format_version"))
         frame = sheet.frame
         if "format_version" in frame:

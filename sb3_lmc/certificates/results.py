@@ -26,7 +26,13 @@ def some_of(names: tuple[Any, ...], most: int = 5) -> str:
 
 
 class Improvement(NamedTuple):
-    """Taking `action` at this step and state, and then the policy again, is better by at least `gain` from there."""
+    """A proved gain from changing one action, and then following the policy again.
+
+    :param step: The step, counted from 0.
+    :param state: The state's name.
+    :param action: The better action.
+    :param gain: The least that it adds to the expected return from there.
+    """
 
     step: int
     state: Any
@@ -35,7 +41,13 @@ class Improvement(NamedTuple):
 
 
 class Shortage(NamedTuple):
-    """A pair that was counted `visits` times, and whose uncertainty makes up about `share` of the bound."""
+    """A state and action that need more data.
+
+    :param state: The state's name.
+    :param action: The action's name.
+    :param visits: How often the pair was counted.
+    :param share: About how much of the bound is owed to its uncertainty, from 0 to 1.
+    """
 
     state: Any
     action: Any
@@ -53,6 +65,13 @@ def _plain(value: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Result:
+    """What every certificate has.
+
+    :param delta: The chance that its bounds may fail.
+    :param assumptions: What they take for granted, in words.
+    :param episodes: The episodes behind them.
+    """
+
     delta: float
     assumptions: tuple[str, ...]
     episodes: int
@@ -63,7 +82,10 @@ class _Result:
         return {"format_version": CERTIFICATE_FORMAT, "kind": type(self).__name__, "summary": str(self), **fields}
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
-        """The result as JSON, which is also written to `path` if that is given."""
+        """The result as JSON text.
+
+        :param path: A file to write it to as well.
+        """
         text = json.dumps(self.to_dict(), indent=2, allow_nan=False)
         if path is not None:
             with atomic_write(path) as file:
@@ -79,9 +101,15 @@ class _Result:
 class ValueCertificate(_Result):
     """With probability 1 - `delta`, the expected return, or a difference of two, is between `low` and `high`.
 
+    :param low: The interval's lower end, in the env's units.
+    :param high: Its upper end.
     :param mean: The average over the `episodes`. A comparison counts pairs of episodes.
     :param certified: Whether the `threshold` was decided or, without one, the `width` reached. True with neither.
+    :param width: The width that was asked for, if any.
+    :param threshold: The value that it was to be compared with, if any.
     :param above: Whether the value is above `threshold`, or None while that is open.
+    :param comparison: Whether this is a lead over another policy, from `certify_better`.
+    :param env: The env's name, with any wrappers that may change it.
     :param by_monitor: Whether returns are those of a Monitor inside wrappers, whose own rewards don't count.
     :param episodes_needed: A rough estimate of how many more it would take, if it is not certified.
     :param violation: Why the interval is the whole range, if the returns contradicted the assumptions.
@@ -118,6 +146,15 @@ class ValueCertificate(_Result):
 
 @dataclasses.dataclass(frozen=True)
 class _Verdict(_Result):
+    """What is proved about one policy on a finite problem, in the env's units.
+
+    :param low: The least that its expected return can be.
+    :param high: The most that it can be.
+    :param bound: The most by which it can fall short of the best policy.
+    :param at_least: The least by which it does fall short.
+    :param improvements: Changes of one action that are proved to help, the largest first.
+    """
+
     low: float
     high: float
     bound: float
@@ -136,9 +173,10 @@ class _Verdict(_Result):
 class GapCertificate(_Verdict):
     """With probability 1 - `delta`, the best policy's expected return is `at_least` to `bound` above `table`'s.
 
-    `low` and `high` bound the policy's own expected return, and `improvements` are proved, the largest first.
-
     :param certified: Whether `bound` is at most `epsilon`.
+    :param epsilon: The gap that was asked for.
+    :param simulated: Whether the episodes were drawn from the env's model.
+    :param env: The env's name, with any wrappers that may change it.
     :param episodes_needed: A rough estimate of how many more would decide it, if it is undecided.
     :param table: The policy that this is about: (H,S) actions counted from 0, or (H,S,A) probabilities.
     :param better: The (H,S) table with the best lower bound. It beats the policy by `at_least`, if that isn't 0.
@@ -166,11 +204,12 @@ class GapCertificate(_Verdict):
 class LogCertificate(_Verdict):
     """With probability 1 - `delta`, `policy` is worth `low` to `high`, and `at_least` to `bound` less than the best.
 
-    :param episodes: Those that were counted, which leaves out the `held_out` ones that named the states and actions.
+    :param held_out: The first episodes, which named the states and actions. They are not counted among `episodes`.
     :param uncounted_rows: Rows of the counted episodes whose state or action is not listed.
     :param unlisted_actions: Actions in the log that aren't listed. A policy that takes them may be far better.
     :param shortages: The pairs that most need more data.
     :param estimated: The same for the policy that is best in the empirical model. It holds together with this one.
+    :param policy: The policy that this is about, in the log's names.
     """
 
     held_out: int

@@ -47,13 +47,15 @@ def certify_value(
     :param return_range: The least and the greatest return that an episode could have.
     :param delta: The chance that the interval may miss.
     :param width: Stop once the interval is this narrow.
-    :param threshold: Stop once the interval is all on one side of this. If `width` is reached first, the
-        threshold is undecided and the result is not `certified`.
+    :param threshold: Stop once the interval is all on one side of this. If `width` is reached first, the threshold is
+        undecided and the result is not `certified`.
     :param deterministic: Passed to a model's `predict`.
     :param max_episodes: By default 100,000, or 1,000 if there is neither a `width` nor a `threshold`.
+    :param seed: Fixes the episodes and the policy's luck.
     :param horizon: Count only so many steps of each episode. An env with no time limit needs it.
-    :param vec_normalize: The statistics that normalise the policy's observations: a VecNormalize, True for the
-        env's, or False for none. By default the env's, or else those that the model was trained with.
+    :param vec_normalize: The statistics that normalise the policy's observations: a VecNormalize, True for the env's,
+        or False for none. By default the env's, or else those that the model was trained with.
+    :param progress_bar: Show the progress and the bounds so far.
     """
     settings = (return_range, delta, width, threshold, deterministic, max_episodes, seed, horizon, progress_bar)
     return _certify([policy], {"vec_normalize": vec_normalize}, env, *settings)
@@ -76,12 +78,23 @@ def certify_better(
     other_vec_normalize: VecNormalize | bool | None = None,
     progress_bar: bool = False,
 ) -> ValueCertificate:
-    """`certify_value` for the expected return of `policy` less that of `other`. Episodes are counted in pairs.
+    """`certify_value` for the lead: the expected return of `policy` less that of `other`. The two take turns.
 
-    Without a `width`, `threshold` is 0 by default: it stops once it knows which is better, and `.above` says which.
-
-    :param other_vec_normalize: `vec_normalize` for `other`. By default each model has the statistics that it was
-        trained with, or else the env's, and a function or a table sees raw observations.
+    :param policy: The policy whose lead is bounded, of any kind that `certify_value` takes.
+    :param other: The policy that it is compared with.
+    :param env: The env that both play in.
+    :param return_range: The range of one episode's return, and not of the difference.
+    :param delta: The chance that the interval may miss the lead.
+    :param width: Stop once the lead is known this closely.
+    :param threshold: The lead to decide on. Without a `width` it is 0 by default, and `.above` says which is better.
+    :param deterministic: Passed to each model's `predict`.
+    :param max_episodes: The most pairs of episodes. By default 100,000.
+    :param seed: Fixes the episodes and both policies' luck.
+    :param horizon: Count only so many steps of each episode.
+    :param vec_normalize: The statistics for `policy`: a VecNormalize, True for the env's, or False for none. By default
+        a model has those that it was trained with, or else the env's, and a function or a table sees raw observations.
+    :param other_vec_normalize: The same for `other`.
+    :param progress_bar: Show the progress and the bounds so far.
     """
     threshold = 0.0 if threshold is None and width is None else threshold
     settings = (return_range, delta, width, threshold, deterministic, max_episodes, seed, horizon, progress_bar)

@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from sb3_lmc.certificates.results import CERTIFICATE_FORMAT
 from sb3_lmc.commands.certify_given import judge_gap, judge_log, judge_value
@@ -68,12 +69,14 @@ def _parser() -> argparse.ArgumentParser:
         "after an error.",
     )
     add = parser.add_argument
+    ends: dict[str, Any] = {"nargs": 2, "metavar": ("LEAST", "GREATEST")}
+    names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
     add("env_id", metavar="ENV_ID", nargs="?", help="a Gymnasium id; MODULE:ID imports MODULE first")
     add("--epsilon", help="the gap to certify, in the env's own units (default: 0.1)")
     add("--delta", help="the chance that the certificate may be wrong (default: 0.1)")
     add("--horizon", help="steps in an episode (default: the env's own)")
-    add("--reward-range", nargs=2, metavar=("LEAST", "GREATEST"), help="needed if the env has no model")
-    add("--env-kwargs", nargs="+", action=Pairs, metavar="KEY:VALUE", help="or one JSON object")
+    add("--reward-range", **ends, help="the range of one step's reward (default: from the env's model)")
+    add("--env-kwargs", nargs="+", action=Pairs, metavar="KEY:VALUE", help="the env's arguments, or one JSON object")
     add("--budget", help="the most steps to use (default: 1e20 simulated, or 1e8 stepped)")
     source = parser.add_mutually_exclusive_group().add_argument
     source("--simulate", action="store_true", help="draw episodes from the env's model (the default, if it has one)")
@@ -84,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--reward-noise", action="store_true", help="allow random rewards")
     add("--reward-free", action="store_true", help="certify the plans for all rewards in [0, 1] at once")
     add("--replan-growth", help="replan when the episodes have grown by this share (default: 0.03)")
-    add("--seed", help="fixes the run")
+    add("--seed", help="fixes the episodes, and how noisy rewards are rounded")
     add("--out", type=Path, help="the folder to write (default: a new one under certificates/)")
     add = parser.add_argument_group(
         "your own policy: its gap to the best, or with --return-range its value"
@@ -93,24 +96,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--algo", metavar="NAME", help="the algorithm that saved it, such as ppo (default: read from the file)")
     add("--stochastic", action="store_true", help="judge the model's random actions, and not its likeliest")
     add("--max-episodes", help="the most episodes to use")
-    add("--return-range", nargs=2, metavar=("LEAST", "GREATEST"), help="of an episode, in any env")
+    add("--return-range", **ends, help="the range of an episode's return; asks for the value, in any env")
     add("--width", help="stop once the value is known this closely")
     add("--threshold", help="stop once the value is proved above or below this")
     add("--against", metavar="PATH", help="bound the lead over this other policy")
-    add("--against-algo", metavar="NAME", help="the algorithm that saved that one")
+    add("--against-algo", metavar="NAME", help="the algorithm that saved the policy of --against")
     add("--n-envs", help="envs to step side by side (default: 1)")
     add("--vec-normalize", metavar="PATH", help="the saved VecNormalize that --model was trained in")
-    add("--against-vec-normalize", metavar="PATH", help="the same for --against, which otherwise sees raw observations")
+    add("--against-vec-normalize", metavar="PATH", help="the saved VecNormalize that --against was trained in")
     add = parser.add_argument_group("a log: needs --horizon and --reward-range").add_argument
     add("--log", metavar="FILE", help="a CSV file, a Minari dataset's folder, or minari:ID")
-    add(
-        "--states",
-        nargs="+",
-        action="extend",
-        metavar="NAME",
-        help="every state (default: those of the first tenth of the episodes)",
-    )
-    add("--actions", nargs="+", action="extend", metavar="NAME", help="every action (the same default)")
+    add("--states", **names, help="every state (default: those of the first tenth of the episodes)")
+    add("--actions", **names, help="every action (default: those of the first tenth of the episodes)")
     # argparse takes -1e3 for an option.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
     return parser

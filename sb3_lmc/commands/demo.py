@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--n", help="states in the chain, up to 100 (default: 40)")
     parser.add_argument("--seed", default=0, help="fixes the agents and the chain's actions (default: 0)")
-    parser.add_argument("--out", default="sb3_lmc_demo", type=Path, help="the folder for the model and the plot")
+    parser.add_argument("--out", default="sb3_lmc_demo", type=Path, help="the folder to write (default: %(default)s)")
     parser.add_argument(
         "--minigrid",
         nargs="?",
@@ -62,6 +62,7 @@ def _plot(returns: dict[str, list[float]], untrained: float, title: str, path: P
 
 
 def main(argv: Sequence[str]) -> int:
+    """Run the command and return its exit status."""
     options = _parser().parse_args(argv)
     seed = integer("--seed", options.seed, at_least=0)
     if (options.n if options.minigrid else options.steps) is not None:

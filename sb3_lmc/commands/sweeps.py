@@ -10,7 +10,7 @@ from sb3_lmc.zoo.flags import whole_number
 
 
 def sweep(argv: Sequence[str]) -> int:
-    """Exit with 1 if any run crashed."""
+    """Run a sweep. The exit status is 1 if any run crashed."""
     parser = argparse.ArgumentParser(
         "sb3-lmc sweep", description="Run envs x agents x settings x seeds. Running it again does only what is missing."
     )
@@ -33,6 +33,7 @@ def sweep(argv: Sequence[str]) -> int:
 
 
 def report(argv: Sequence[str]) -> int:
+    """Write and print a sweep's report."""
     parser = argparse.ArgumentParser("sb3-lmc report", description="Tables and plots from a sweep, finished or not.")
     parser.add_argument("folder", metavar="DIR", help="the folder that `sweep --out` wrote")
     parser.add_argument(
@@ -41,8 +42,8 @@ def report(argv: Sequence[str]) -> int:
         metavar="N",
         help="pick a grid's best setting on the first N seeds (default: half)",
     )
-    parser.add_argument("--format", default="png", choices=["png", "pdf", "svg"], help="of the plots (default: png)")
-    parser.add_argument("--size", nargs=2, metavar=("WIDTH", "HEIGHT"), help="of each figure, in inches")
+    parser.add_argument("--format", default="png", choices=["png", "pdf", "svg"], help="the plots' kind (default: png)")
+    parser.add_argument("--size", nargs=2, metavar=("WIDTH", "HEIGHT"), help="the size of each figure, in inches")
     parser.add_argument("--smooth", default=1, metavar="N", help="average each run's curve over N evaluations")
     args = parser.parse_args(argv)
     experiments.report(

@@ -101,9 +101,11 @@ def read_counts(counts: Any) -> np.ndarray:
 
 
 def mean_bounds(counts: Any, values: Any, radius: float) -> tuple[float, float]:
-    """The least and the greatest mean of the (K,) `values`, over all p with KL(p̂‖p) ≤ `radius`.
+    """The least and the greatest mean of `values`, over all distributions p with KL(p̂‖p) ≤ `radius`.
 
-    p̂ is the frequencies of the (K,) `counts`. An outcome that was never seen has a count of 0, and stays possible.
+    :param counts: (K,) counts, whose frequencies are p̂. An outcome that was never seen has 0, and stays possible.
+    :param values: (K,) values, one for each outcome.
+    :param radius: The size of the ball, such as `kl_radius` gives.
     """
     counts, values = read_counts(counts), finite_array("values", values)
     if values.shape != counts.shape:

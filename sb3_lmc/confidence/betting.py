@@ -42,6 +42,7 @@ def _bet(wealth: np.ndarray, low: int, high: int, sample: float, stake: float, g
 class BettingSequence:
     """An interval that, with probability 1 - `delta`, holds the mean after every sample at once.
 
+    :param delta: The chance that the interval may ever miss.
     :param width: Size the stakes to reach this width soonest. Without it, the interval goes on closing in.
     """
 
@@ -66,7 +67,10 @@ class BettingSequence:
         return (0.0, 1.0) if self.contradicted else (self._low / self._cells, self._high / self._cells)
 
     def add(self, sample: float) -> None:
-        """Bet on one more sample, with a stake that depends on the earlier ones only."""
+        """Bet on one more sample, with a stake that depends on the earlier ones only.
+
+        :param sample: A number in [0, 1].
+        """
         if not 0 <= sample <= 1:
             raise InputError(f"Sample {self.count + 1} is {sample}. Rescale the samples to lie in [0, 1].")
         self.count += 1
@@ -82,7 +86,12 @@ class BettingSequence:
 
 
 def betting_bounds(samples: Any, delta: float, width: float | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """The lower and the upper end of a `BettingSequence` after each of `samples`."""
+    """The lower and the upper end of a `BettingSequence` after each sample.
+
+    :param samples: Numbers in [0, 1], in the order in which they came.
+    :param delta: The chance that any of the intervals may miss.
+    :param width: The width to size the stakes for, if there is one.
+    """
     sequence, values = BettingSequence(delta, width), finite_array("samples", samples).ravel()
     bounds = np.empty((2, len(values)))
     for index, sample in enumerate(values.tolist()):

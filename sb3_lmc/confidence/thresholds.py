@@ -54,9 +54,10 @@ def rates(kind: int, n_outcomes: int, log_union: float, log_star: float, n: floa
 
 
 def kl_radius(counts: Any, delta: float) -> float:
-    """The mixture threshold's radius c around the (K,) `counts` of every possible outcome, unseen ones included.
+    """The mixture threshold's radius c, for which KL(p̂‖p) ≤ c holds after every sample at once.
 
-    With probability 1 - `delta`, KL(p̂‖p) ≤ c holds after every sample at once.
+    :param counts: (K,) counts of every possible outcome, unseen ones included. Their frequencies are p̂.
+    :param delta: The chance that this may ever fail.
     """
     counts = read_counts(counts)
     log_union, total = -math.log(number("delta", delta, above=0, below=1)), float(counts.sum())

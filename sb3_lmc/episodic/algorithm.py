@@ -57,7 +57,15 @@ class EpisodicAlgorithm(SavedAlgorithm):
     It gives `_setup_agent`, `_explore`, `_learn_from`, `_get_state` and `_set_state`, and lists in
     `_excluded_save_params` every attribute that is not a plain setting.
 
+    :param policy: "TabularPolicy" or "LinearPolicy", whichever is the agent's, or a subclass of it.
+    :param env: A Gymnasium env with Discrete actions, its id, or a VecEnv.
     :param horizon: The number of steps to plan for. By default, the env's `horizon` or time limit.
+    :param stats_window_size: How many of the latest episodes the log's means are over.
+    :param tensorboard_log: The folder for TensorBoard's logs. By default there are none.
+    :param verbose: 0 is silent, and 1 prints the log.
+    :param seed: Fixes the agent's draws and the env's.
+    :param device: Accepted for SB3's sake. These agents compute on the CPU.
+    :param unknown: Catches a mistyped name, to refuse it with the nearest valid one.
     """
 
     policy: Any
@@ -171,14 +179,21 @@ class EpisodicAlgorithm(SavedAlgorithm):
             super().set_random_seed(self._fresh_seed() if self._lifetime_steps else self.seed)
 
     def set_random_seed(self, seed: int | None = None) -> None:
-        """Seed the agent's own generator and the env, as well as the global generators that SB3 seeds."""
+        """Seed the agent's own generator and the env, as well as the global generators that SB3 seeds.
+
+        :param seed: From 0 to 2³² - 1. None changes nothing.
+        """
         if seed is not None:
             self.seed = integer("seed", seed, at_least=0, at_most=2**32 - 1)
             self.rng.bit_generator.state = self._new_generator().bit_generator.state
             self._seed_env()
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
-        """Go on in another copy of the same environment. A new episode always begins."""
+        """Go on in another copy of the same environment. A new episode always begins.
+
+        :param env: A Gymnasium env or a VecEnv, with the same spaces.
+        :param force_reset: Accepted for SB3's sake.
+        """
         env = self._wrap_env(env, self.verbose)
         self._read_env(env, self._encoding)
         self.n_envs = env.num_envs
@@ -189,6 +204,7 @@ class EpisodicAlgorithm(SavedAlgorithm):
     def save(
         self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
+        """Save the settings, all that was learned and the agent's generator. A running episode is not kept."""
         self._saved = {
             "encoding": dataclasses.astuple(self._encoding) if self._encoding else None,
             "seed": self.seed,
@@ -213,7 +229,12 @@ class EpisodicAlgorithm(SavedAlgorithm):
         return {"policy": {k: torch.from_numpy(v.copy()) if isinstance(v, np.ndarray) else v for k, v in state.items()}}
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
-        """Replace all that the agent has learned, from `get_parameters` or from a saved model."""
+        """Replace all that the agent has learned, from `get_parameters` or from a saved model.
+
+        :param load_path_or_dict: What `get_parameters` returned, or a saved model's path.
+        :param exact_match: Accepted for SB3's sake. The parameters must always be complete.
+        :param device: Accepted for SB3's sake.
+        """
         parameters = load_path_or_dict
         if not isinstance(parameters, dict):
             self._check_saved(source := find_saved(parameters, ".zip"))
@@ -247,8 +268,12 @@ class EpisodicAlgorithm(SavedAlgorithm):
     ) -> Self:
         """Explore for `total_timesteps` more steps, or until the agent is done. What was learned before is kept.
 
-        :param log_interval: Episodes between two logs.
+        :param total_timesteps: The budget, in steps of all envs together.
+        :param callback: An SB3 callback, a list of them or a function. A rollout lasts until an episode ends.
+        :param log_interval: Episodes between two logs, or None for no log.
+        :param tb_log_name: The run's name in TensorBoard. By default, the class's.
         :param reset_num_timesteps: If False, the step count and the running episodes go on too.
+        :param progress_bar: Show the steps so far, and the bound if there is one.
         """
         if self.env is None:
             raise InputError("This model has no environment. Give `env` to `load`, or call `set_env`.")

@@ -13,6 +13,9 @@ from sb3_lmc.episodic.states import StateIndex, split_batch
 class EpisodicPolicy:
     """SB3's `predict`, with the step carried in its `state`. A subclass gives `_actions`.
 
+    :param observation_space: The env's observations.
+    :param action_space: The env's actions.
+    :param horizon: The number of steps in an episode.
     :param state_index: Numbers the observations, or None if they are continuous.
     """
 
@@ -36,8 +39,9 @@ class EpisodicPolicy:
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         """The action for one observation or a batch, and the `state` to pass to the next call.
 
-        :param state: What the last call returned, which counts the steps. None is step 0. Past the horizon
-            the last step's rule goes on.
+        :param observation: One observation, or a batch as a VecEnv gives it.
+        :param state: What the last call returned, which counts the steps. None is step 0. Past the horizon the last
+            step's rule goes on.
         :param episode_start: Where true, the count starts again.
         :param deterministic: Exploit what is known, instead of following the exploring rule.
         """
@@ -63,7 +67,10 @@ class EpisodicPolicy:
         return (actions if batched else actions.squeeze(axis=0)), (steps + 1,)
 
     def set_training_mode(self, mode: bool) -> None:
-        """SB3's tools call this. Nothing here depends on it."""
+        """Do nothing. SB3's tools call this on every policy.
+
+        :param mode: Whether the caller is training.
+        """
 
     def _actions(self, steps: np.ndarray, states: np.ndarray, deterministic: bool) -> np.ndarray:
         """Actions counted from 0, for (n,) steps and (n,) states, or n continuous observations."""

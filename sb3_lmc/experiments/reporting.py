@@ -36,8 +36,9 @@ def report(
 ) -> list[Record]:
     """Write a sweep's tables and plots into its folder, print its table, and return the rows of `summary.csv`.
 
-    :param tuning_seeds: A grid's best setting is picked on this many of the first seeds, by default half, and
-        reported on the others.
+    :param folder: The sweep's `out`.
+    :param tuning_seeds: A grid's best setting is picked on this many of the first seeds, by default half, and reported
+        on the others.
     :param plot_format: "png", "pdf" or "svg".
     :param quiet: Print nothing.
     :param size: The width and height of each figure, in inches.

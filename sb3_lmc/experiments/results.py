@@ -19,14 +19,19 @@ NEAR_OPTIMAL = 0.1
 class Run:
     """One seed's result. A figure that does not apply is NaN.
 
+    :param seed: The seed of the agent and the env.
     :param key: Its file is `runs/KEY.json`.
     :param score: The mean of the last 10 evaluations.
     :param final: The last evaluation, which is of the final model.
     :param regret: The optimal value minus the exact value of the policy, over the same 10 evaluations.
-    :param solved: 1 or 0.
+    :param solved: 1 if it solved the task, else 0.
     :param episodes_to_solve: Infinite if training never solved the task.
-    :param certified: 1 or 0.
-    :param timesteps: The step of each evaluation; `returns` and `regrets` are its results.
+    :param certified: 1 if its agent reached its certificate, else 0.
+    :param cpu_seconds: The CPU time of training and evaluation.
+    :param timesteps: The step of each evaluation.
+    :param returns: Each evaluation's mean return.
+    :param regrets: Each evaluation's exact regret.
+    :param version: The release of sb3_lmc that ran it.
     :param too_short: Its training had too few episodes to solve the task, even if all had succeeded.
     """
 
@@ -51,8 +56,13 @@ class Cell:
     """One env, agent and grid setting.
 
     :param env: The env's entry in the sweep file, with its `label`.
+    :param agent: The agent's name in the sweep file.
+    :param algo: Its algorithm.
+    :param setting: Its values of the grid.
+    :param seeds: All the sweep's seeds.
     :param runs: The finished runs, in the order of the seeds.
-    :param failed: The seeds that crashed; `missing` are those that have not run.
+    :param failed: The seeds that crashed.
+    :param missing: The seeds that have not run.
     """
 
     env: Record
@@ -66,7 +76,10 @@ class Cell:
 
 
 def load_results(folder: str | os.PathLike[str]) -> list[Cell]:
-    """The cells of the sweep that last ran in `folder`, finished or not."""
+    """The cells of a sweep, finished or not: one for each env, agent and grid setting, with its runs.
+
+    :param folder: The sweep's `out`. If several sweeps ran there, the last is read.
+    """
     store = Store(folder)
     manifest = store.manifest()
     cells = []

@@ -23,9 +23,9 @@ MAX_SAMPLES = 10_000
 class LSVIUCB(LinearAlgorithm):
     """LSVI-UCB (Jin et al., 2020): Q = φ·ŵ + bonus * sqrt(φᵀ Λ⁻¹ φ).
 
-    :param bonus: 0 makes it greedy LSVI.
+    It also takes the settings of `LinearAlgorithm`.
 
-    The other settings are those of `LinearAlgorithm`.
+    :param bonus: The weight of the optimism. 0 makes it greedy LSVI.
     """
 
     def __init__(
@@ -62,7 +62,10 @@ class LSVIUCB(LinearAlgorithm):
 
 
 class _GaussianAlgorithm(LinearAlgorithm):
-    """Draws weights from N(ŵ, noise_scale² Λ⁻¹)."""
+    """Draws weights from N(ŵ, noise_scale² Λ⁻¹).
+
+    :param noise_scale: Multiplies the spread of the draws around the ridge estimate ŵ.
+    """
 
     noise_scale: float
 
@@ -81,9 +84,9 @@ class LSVIPHE(_GaussianAlgorithm):
 
     Regressing on perturbed rewards, as the paper does, gives weights of just this law.
 
-    :param n_samples: The number of draws. 1 makes it RLSVI.
+    It also takes the settings of `LinearAlgorithm`.
 
-    The other settings are those of `LinearAlgorithm`.
+    :param n_samples: The number of draws. 1 makes it RLSVI.
     """
 
     def __init__(
@@ -130,9 +133,9 @@ class OPTRLSVI(_GaussianAlgorithm):
 
     Q = ρ φ·w + (1 - ρ) * the most that the remaining steps can pay, with no clipping.
 
-    :param trust_width: ρ is 0 where sqrt(φᵀ Λ⁻¹ φ) is above this, 1 below half of it, and linear in between.
+    It also takes the settings of `LinearAlgorithm`, but `per_step` must stay True.
 
-    The other settings are those of `LinearAlgorithm`, but `per_step` must stay True.
+    :param trust_width: ρ is 0 where sqrt(φᵀ Λ⁻¹ φ) is above this, 1 below half of it, and linear in between.
     """
 
     _can_pool = False
@@ -178,10 +181,10 @@ class CPS(_GaussianAlgorithm):
     It makes whole backward passes with weights from N(ŵ, noise_scale² Λ⁻¹), and plays one of them, chosen with odds
     exp(feel_good * V_1(s_1)). The log's `train/effective_sample_size` says how many of them count.
 
+    It also takes the settings of `LinearAlgorithm`, but `per_step` must stay True.
+
     :param feel_good: The tilt towards plans that value the start highly. 0 makes it RLSVI.
     :param n_samples: The number of passes for each episode.
-
-    The other settings are those of `LinearAlgorithm`, but `per_step` must stay True.
     """
 
     _can_pool = False
@@ -243,7 +246,9 @@ class ELEANOR(LinearAlgorithm):
     It is solved exactly by listing policies, so features are one-hot and A^(S H) is at most 2^20. Values are not
     clipped, and the weights have no bound on their norm.
 
-    The other settings are those of `LinearAlgorithm`, but `per_step` must stay True.
+    It also takes the settings of `LinearAlgorithm`, but `per_step` must stay True.
+
+    :param radius: The size of the optimism. 0 makes it greedy.
     """
 
     _can_pool = False

@@ -36,21 +36,17 @@ class LinearAlgorithm(EpisodicAlgorithm):
 
     Bonuses, noise and temperatures are for rewards whose range has width 1. Rewards are divided to make it so.
 
-    :param policy: "LinearPolicy".
     :param features: "one_hot", "fourier", an (S, A, d) array, or a function `features(observation, action)` that
         returns d numbers. By default the env's own `features`, else one-hot, else Fourier features of a Box.
-    :param ridge: λ, the weight of ‖w‖² in the regression. By default 1/(2H)², so that the prior covers every
-        return; 0.01 for a single vector; and 0.02 for the Langevin agents, which mix slowly under a wider prior.
+    :param ridge: λ, the weight of ‖w‖² in the regression. By default 1/(2H)², so that the prior covers every return;
+        0.01 for a single vector; and 0.02 for the Langevin agents, which mix slowly under a wider prior.
     :param per_step: One weight vector for each step. If False, a single one is fitted to the data of all steps.
-    :param horizon: The number of steps to plan for. By default, the env's `horizon` or time limit.
-    :param reward_range: The least and the greatest mean reward of a step. By default the range of the env's model,
-        or else (0, 1), widened to hold every reward seen.
+    :param reward_range: The least and the greatest mean reward of a step. By default the range of the env's model, or
+        else (0, 1), widened to hold every reward seen.
     :param normalize_features: Rescale the features, so that no setting depends on their units.
     :param n_features: Fourier features for each action.
     :param bandwidth: The distance over which Fourier features generalise, as one number or one for each entry of the
         observation. The unit is half the entry's range, or 1 if it has no range.
-
-    `stats_window_size`, `tensorboard_log`, `verbose`, `seed` and `device` are SB3's.
     """
 
     policy_aliases: ClassVar[dict[str, Any]] = {"LinearPolicy": LinearPolicy}
@@ -199,9 +195,10 @@ class LinearAlgorithm(EpisodicAlgorithm):
     def q_values(self, observation: Any, step: int = 0, deterministic: bool = True) -> np.ndarray:
         """The action values of one observation or a batch, of shape (batch, actions), in the env's units.
 
+        :param observation: One observation, or a batch as a VecEnv gives it.
         :param step: The step within the episode, from 0.
-        :param deterministic: The ridge estimate. If False, the values of the latest training episode, with its
-            bonus or noise.
+        :param deterministic: The ridge estimate. If False, the values of the latest training episode, with its bonus or
+            noise.
         """
         step = integer("step", step, at_least=0, at_most=self.horizon - 1)
         states = [self._read(one) for one in split_batch(self.observation_space, observation)[0]]

@@ -17,7 +17,12 @@ from sb3_lmc.linear.step_sizes import sampler_rules
 
 
 class _LangevinAlgorithm(LinearAlgorithm):
-    """Before each episode, the chains of all steps go on for `sampler_steps` steps from where they were."""
+    """Before each episode, the chains of all steps go on for `sampler_steps` steps from where they were.
+
+    :param learning_rate: The step size, or a schedule. By default it is set from Λ's largest eigenvalue.
+    :param inverse_temperature: β. The posterior's covariance is Λ⁻¹ / (2β), and infinity turns the noise off.
+    :param sampler_steps: Steps of each chain before an episode.
+    """
 
     sampler: str
     feel_good: float
@@ -89,13 +94,11 @@ class LSVIASE(_LangevinAlgorithm):
 
     With weights for each step, the last term touches only the first. `per_step=False` is the paper's Algorithm 1.
 
-    :param sampler: "lmc", or "ulmc", which needs fewer steps when Λ is ill-conditioned.
-    :param learning_rate: The step size, or a schedule. By default it is set from Λ's largest eigenvalue.
-    :param inverse_temperature: β. The posterior's covariance is Λ⁻¹ / (2β), and infinity turns the noise off.
-    :param friction: Only "ulmc" uses it. By default it is set from Λ's least eigenvalue.
-    :param sampler_steps: Steps of each chain before an episode.
+    It also takes the settings of `LinearAlgorithm`.
 
-    The other settings are those of `LinearAlgorithm`.
+    :param sampler: "lmc", or "ulmc", which needs fewer steps when Λ is ill-conditioned.
+    :param feel_good: The tilt towards weights that value the start highly. 0 leaves plain Thompson sampling.
+    :param friction: Only "ulmc" uses it. By default it is set from Λ's least eigenvalue.
     """
 
     def __init__(

@@ -12,6 +12,8 @@ class LinearPolicy(EpisodicPolicy):
 
     `predict(deterministic=True)` uses the ridge estimate, with no bonus or noise. Otherwise it uses the plan of the
     latest training episode.
+
+    :param planner: The agent's regressions and plans, which the policy reads as they change.
     """
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Discrete, planner: Planner) -> None:

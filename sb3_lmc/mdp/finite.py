@@ -49,6 +49,11 @@ class FiniteMDP:
     ) -> Self:
         """Build a model from its sparse form, which can also hold early endings and random rewards.
 
+        :param outcomes: Everything that can follow each state and action.
+        :param n_states: S, the number of states.
+        :param n_actions: A, the number of actions.
+        :param horizon: H, the number of steps in an episode.
+        :param start: The first state, or its (S,) distribution.
         :param unbounded_noise: The listed rewards are only the means of what the environment pays.
         """
         mdp = cls.__new__(cls)
@@ -66,6 +71,7 @@ class FiniteMDP:
     def from_gymnasium(cls, env: Any, horizon: int | None = None, start: Any = None) -> Self:
         """Read the model of an env with a toy-text `P` table or an `.mdp`. Wrappers are not looked at.
 
+        :param env: A Gymnasium env, such as FrozenLake or one of ours.
         :param horizon: By default the model's own, or the env's time limit.
         :param start: By default the model's own, or the env's `initial_state_distrib`.
         """
@@ -154,7 +160,10 @@ class FiniteMDP:
         return np.stack([q.argmax(axis=1) for q, _ in self._backward(None)][::-1])
 
     def values(self, table: Any = None) -> np.ndarray:
-        """The (H,S) values of a policy, or the optimal ones."""
+        """The (H,S) values of a policy, or the optimal ones.
+
+        :param table: As for `evaluate`, or None for the best policy.
+        """
         return np.stack([values for _, values in self._backward(table)][::-1])
 
     def optimal_value(self) -> float:
@@ -162,11 +171,17 @@ class FiniteMDP:
         return float(self.start @ self.values()[0])
 
     def evaluate(self, table: Any) -> float:
-        """A policy's expected return from the start."""
+        """A policy's expected return from the start.
+
+        :param table: (H,S) or (S,) actions, (H,S,A) probabilities, or a policy that has a `table`.
+        """
         return float(self.start @ self.values(self._policy(table))[0])
 
     def occupancy(self, table: Any) -> np.ndarray:
-        """The (H,S,A) probabilities that a policy's episode is still running, in that state, and takes that action."""
+        """The (H,S,A) probabilities that a policy's episode is still running, in that state, and takes that action.
+
+        :param table: As for `evaluate`.
+        """
         policy = self._policy(table)
         result = np.empty((self.horizon, self.n_states, self.n_actions))
         states: np.ndarray = self.start

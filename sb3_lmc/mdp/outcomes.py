@@ -13,9 +13,14 @@ ROW_SUM_TOLERANCE = 1e-6
 class Outcomes(NamedTuple):
     """Everything that can follow each (layer, state, action), as parallel arrays with one entry per outcome.
 
-    A model has one layer if it is the same at every step, and otherwise one per step.
-    `row` is (layer * n_states + state) * n_actions + action. A row may list a successor twice, with different
-    rewards: that is a random reward.
+    A model has one layer if it is the same at every step, and otherwise one per step. A row may list a successor twice,
+    with different rewards: that is a random reward.
+
+    :param row: (layer * n_states + state) * n_actions + action.
+    :param probability: The outcome's chance. Those of a row sum to 1.
+    :param next_state: The state that it leads to.
+    :param reward: What it pays.
+    :param terminated: Whether it ends the episode.
     """
 
     row: np.ndarray

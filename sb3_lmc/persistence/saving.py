@@ -121,7 +121,12 @@ class SavedAlgorithm(BaseAlgorithm):
     def save(
         self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
-        """Save the model as SB3 does. If that fails, an earlier file at `path` stays whole."""
+        """Save the model as SB3 does. If that fails, an earlier file at `path` stays whole.
+
+        :param path: A path, to which ".zip" is added if it has no suffix, or an open file.
+        :param exclude: Attributes to leave out, besides the usual ones.
+        :param include: Attributes to store that are usually left out.
+        """
         self.sb3_lmc_stamp = stamp_of(self)
         with open_for_saving(path, ".zip") as file:
             super().save(file, exclude, include)
@@ -139,6 +144,12 @@ class SavedAlgorithm(BaseAlgorithm):
     ) -> Self:
         """Load a model as SB3 does. This unpickles, so load only files that you trust.
 
+        :param path: What `save` was given.
+        :param env: The env to go on training in. Predicting needs none.
+        :param device: The torch device.
+        :param custom_objects: Values to use in place of saved attributes, which are then not unpickled.
+        :param print_system_info: Print the versions that saved the model, and the present ones.
+        :param force_reset: Reset `env` before training goes on.
         :param kwargs: Settings that replace the saved ones.
         """
         source = cls._check_saved(path, kwargs)

@@ -37,10 +37,10 @@ class AssumptionError(InputError):
 class TabularAlgorithm(GroundedAlgorithm):
     """The base of the tabular agents. A subclass gives `_setup_rule` and `_plan`.
 
-    The three settings that default to None are read from the env's model, and without one assume nothing.
+    Left at None, `fixed_start`, `terminates` and `outcome_rewards` are read from the env's model, and without one
+    assume nothing.
 
     :param delta: The chance that the confidence bounds may fail.
-    :param horizon: Steps in an episode. By default, the env's `horizon` or time limit.
     :param reward_range: The least and greatest reward of a step. Needed unless the env has a model.
     :param reward_noise: Rewards are random, even given the outcome.
     :param stationary: Pool counts over steps, which assumes that the env is the same at every step.
@@ -50,8 +50,6 @@ class TabularAlgorithm(GroundedAlgorithm):
     :param terminates: An episode can end before the horizon.
     :param outcome_rewards: A reward can depend on the next state.
     :param read_model: If False, the env's model is never looked at.
-
-    `stats_window_size`, `tensorboard_log`, `verbose`, `seed` and `device` are SB3's.
     """
 
     policy_aliases: ClassVar[dict[str, Any]] = {"TabularPolicy": TabularPolicy}

@@ -83,13 +83,13 @@ class BPIUCRL(BestPolicyAlgorithm):
 
     It plays the policy that is greedy on the upper bound, and certifies the one that is greedy on the lower.
 
+    It also takes the settings of `CertifiedAlgorithm`.
+
     :param stopping: "width", the published rule, waits until the optimal value is known to within `epsilon`. "gap"
         bounds only what wrong actions could cost, and plays wherever that bound would fall fastest. With
         `threshold="mixture"` it is our tightest rule.
-    :param recommend: The policy to certify, and for `predict` to play. "vouched" has the best lower bound.
-        "estimated" is the best in the empirical model, and is usually better while the data are thin.
-
-    The other settings are those of `CertifiedAlgorithm`.
+    :param recommend: The policy to certify, and for `predict` to play. "vouched" has the best lower bound. "estimated"
+        is the best in the empirical model, and is usually better while the data are thin.
     """
 
     _paper = (KAUFMANN, 2)

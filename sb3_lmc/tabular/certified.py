@@ -27,9 +27,12 @@ class Certificate:
     """If the assumptions hold, then with probability 1 - delta the policy is within `bound` of optimal.
 
     :param certified: Whether `bound` is at most `epsilon`.
-    :param bound: In the env's units; for a reward-free agent, for every reward in [0, 1]. It holds whether or not
-        it has reached `epsilon`, and is infinite once an assumption was seen to fail.
+    :param bound: In the env's units; for a reward-free agent, for every reward in [0, 1]. It holds whether or not it
+        has reached `epsilon`, and is infinite once an assumption was seen to fail.
+    :param epsilon: The gap that was asked for.
+    :param delta: The chance that the bound may fail.
     :param episodes: The episodes behind the bound.
+    :param assumptions: What the bound takes for granted, in words.
     :param simulated: Whether any of them were drawn from the env's model.
     :param violation: How an assumption failed, if one did.
     :param env: The environment that it is about, with any wrappers that may change it.
@@ -49,11 +52,11 @@ class Certificate:
 class CertifiedAlgorithm(TabularAlgorithm):
     """An agent whose `learn` returns once its bound is at most `epsilon`. A subclass gives `_rescaled_bound`.
 
-    :param epsilon: How far from optimal the policy may be, in the env's units; for a reward-free agent, for
-        rewards in [0, 1].
-    :param threshold: "paper" for the published confidence threshold, or "mixture" for our tighter one.
+    It also takes the settings of `TabularAlgorithm`.
 
-    The other settings are those of `TabularAlgorithm`.
+    :param epsilon: How far from optimal the policy may be, in the env's units; for a reward-free agent, for rewards in
+        [0, 1].
+    :param threshold: "paper" for the published confidence threshold, or "mixture" for our tighter one.
     """
 
     _rule_settings: ClassVar[tuple[str, ...]] = ("delta", "threshold")

@@ -87,7 +87,10 @@ class CertifiedRewardFree(CertifiedAlgorithm, RewardFreeAlgorithm):
         return min(caps[0], factor * rate + caps[0] * math.sqrt(root * rate) + gain * error)
 
     def value_bounds(self, rewards: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Lower and upper (H,S) bounds on V* for `rewards`, given as to `plan`."""
+        """Lower and upper (H,S) bounds on V* under some rewards, in their units.
+
+        :param rewards: As for `plan`.
+        """
         model, (least, greatest) = self._rewarded(rewards)
         values, errors = model.values(), self._value_error(self._tables["errors"]) * (greatest - least)
         steps_left = np.arange(self.horizon, 0, -1)[:, None]
@@ -119,10 +122,10 @@ class RFUCRL(CertifiedRewardFree):
 
     With `threshold="mixture"` the bonus is half that.
 
-    :param stopping: "range" is the rule above, which lets every step's outcome decide the whole return. "variance"
-        uses that they can't all do so. With `threshold="mixture"` it is our tightest reward-free rule.
+    It also takes the settings of `CertifiedAlgorithm`.
 
-    The other settings are those of `CertifiedAlgorithm`.
+    :param stopping: "range" is the rule above, which lets every step's outcome decide the whole return. "variance" uses
+        that they can't all do so. With `threshold="mixture"` it is our tightest reward-free rule.
     """
 
     _paper = (KAUFMANN, 2)

@@ -24,11 +24,11 @@ class RFRLExplore(RewardFreeAlgorithm):
     those alone. The pool is never stored: each policy plays its multinomial share of those episodes as soon as
     EULER has made it, which gives the same distribution of data in another order.
 
+    It also takes the settings of `TabularAlgorithm`.
+
     :param euler_episodes: N0, EULER's episodes for each of the H·S goals.
     :param model_episodes: N, the episodes that the model is built from.
     :param bonus_scale: Multiplies EULER's bonus.
-
-    The other settings are those of `TabularAlgorithm`.
     """
 
     def __init__(

@@ -20,11 +20,11 @@ class UCBVI(TabularAlgorithm):
 
     `policy.table` is greedy on the empirical model, with no bonus.
 
+    It also takes the settings of `TabularAlgorithm`.
+
     :param bonus: "bernstein" or "hoeffding".
     :param bonus_scale: Multiplies the bonus. The published 1 is far more cautious than small problems need; try 0.001.
     :param planned_timesteps: The T in the bonus's logarithm.
-
-    The other settings are those of `TabularAlgorithm`.
     """
 
     _rule_settings = ("delta", "bonus", "bonus_scale", "planned_timesteps")

@@ -65,7 +65,7 @@ def _play(command: str, argv: Sequence[str]) -> int:
     def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
         parser.set_defaults(folder="logs")
         if command != "enjoy":
-            parser.add_argument("--gym-packages", nargs="+", action="extend", default=[], help="modules to import")
+            parser.add_argument("--gym-packages", nargs="+", action="extend", default=[], help="modules with envs")
         check_names(args := parser.parse_args(argv))
         return args
 

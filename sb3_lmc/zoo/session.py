@@ -44,7 +44,7 @@ class Session:
         add = parser.add_argument_group("options that sb3-lmc adds").add_argument
         add("--resume", nargs="?", const="", metavar="RUN", help="go on with a run (default: the latest on this env)")
         add("--checkpoint-freq", metavar="N", help="for our DQN agents, also write a checkpoint every N steps")
-        add("--keep-checkpoints", default=2, metavar="K", help="how many (default: 2)")
+        add("--keep-checkpoints", default=2, metavar="K", help="how many checkpoints to keep (default: 2)")
         args = parser.parse_args(self.record.argv)
         if args.resume is not None:
             args = self._resume(parser, args)
