@@ -3,9 +3,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 
-from sb3_lmc.common.checks import InputError
+from sb3_lmc.common import memory
 from sb3_lmc.common.jit import FAST_MATH, kernel
 
 TERMINAL = -1
@@ -110,12 +109,7 @@ def _add_one_hot(sums: Sums, states: np.ndarray, actions: np.ndarray, rewards: n
 
 def require_memory(numbers: int, cause: str) -> None:
     """Refuse to allocate more float64 numbers than fit in the free memory."""
-    needed, free = 8 * numbers, psutil.virtual_memory().available
-    if needed > free:
-        raise InputError(
-            f"{cause} need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free. "
-            "Use fewer features, a shorter horizon or `per_step=False`."
-        )
+    memory.require_memory(8 * numbers, f"Holding {cause}", "Use fewer features, a shorter horizon or `per_step=False`")
 
 
 def _grown(array: np.ndarray, axis: int, size: int) -> np.ndarray:
@@ -167,7 +161,7 @@ class Regressions:
         step = 0
         while (step := _add_one_hot(self.sums, states, actions, rewards, step)) < actions.size:
             slots = min(2 * self.sums.flows.shape[1], self.sums.starts.size)
-            require_memory(2 * slots * self.sums.rewards.size, "The counts of the next states so far")
+            require_memory(2 * slots * self.sums.rewards.size, "the counts of the next states so far")
             flows, successors = _grown(self.sums.flows, 1, slots), _grown(self.sums.successors, 1, slots)
             self.sums = self.sums._replace(flows=flows, successors=successors)
 
@@ -199,7 +193,7 @@ class Regressions:
     def _make_room(self, size: int) -> None:
         sums, in_use = self.sums, self._in_use()
         width = sums.features[:, 0].size + sums.flows[:, 0].size
-        require_memory(size * width, "The features of the observations so far")
+        require_memory(size * width, "the features of the observations so far")
         grown = {"starts": _grown(sums.starts, 0, size)}
         # Only the parts in use are written, so the pages of the others take no memory.
         for name in ("features", "flows"):

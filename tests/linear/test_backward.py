@@ -1,9 +1,11 @@
 """The statistics and the backward pass, against plain least squares over the stored transitions."""
 
 import numpy as np
+import psutil
 import pytest
 
 from sb3_lmc.common.checks import InputError
+from sb3_lmc.common.memory import process_limit
 from sb3_lmc.linear.backward import Draw, Scoring, backward_pass, greedy_actions
 from sb3_lmc.linear.regression import TERMINAL, Regressions
 
@@ -160,6 +162,14 @@ def test_only_ties_are_broken_at_random():
     assert 1 not in actions
 
 
+def test_statistics_keep_within_a_limit_on_the_process():
+    with (
+        process_limit(psutil.Process().memory_info().rss + 10**8),
+        pytest.raises(InputError, match=r"20 regressions on 800 features needs 0\.2 GB"),
+    ):
+        Regressions(np.ones((1, 1, 800)), 20, 1.0)
+
+
 def test_statistics_that_cannot_fit_in_memory_are_refused():
-    with pytest.raises(InputError, match=r"1,000,000 regressions on 1,000 features need .* GB"):
+    with pytest.raises(InputError, match=r"1,000,000 regressions on 1,000 features needs .* GB"):
         Regressions(np.ones((1, 1, 1000)), 10**6, 1.0)
