@@ -1,13 +1,11 @@
-"""The thresholds of `sb3_lmc.confidence`, cached in the rows of counts."""
+"""The thresholds of `sb3_lmc.confidence`, cached in the rows of counts. Their names import from here too."""
 
 import math
 
 import numpy as np
 
 from sb3_lmc.common.jit import kernel
-from sb3_lmc.confidence.thresholds import KAUFMANN, MENARD, MIXTURE, Threshold, rates
-
-__all__ = ["KAUFMANN", "MENARD", "MIXTURE", "Threshold", "rates", "update_rates"]
+from sb3_lmc.confidence.thresholds import KAUFMANN, MENARD, MIXTURE, Threshold, rates  # noqa: F401
 
 
 @kernel()

@@ -136,6 +136,7 @@ def test_a_policy_that_was_pickled_whole_predicts():
         ("experiments.certify", "main", "commands.certify"),
         ("experiments.commands", "sweep", "commands.sweeps"),
         ("experiments.demo", "main", "commands.demo"),
+        ("tabular.kl_ball", "largest_mean", "confidence.balls"),
     ],
 )
 def test_a_module_that_moved_is_imported_and_unpickled_from_its_old_place(module, name, now):
