@@ -41,7 +41,7 @@ def _settings(layers: list[Any], prefix: str = "") -> dict[str, dict[str, str]]:
 
 
 def _describe_one(env: gym.Env, has_model: bool) -> dict[str, Any]:
-    inner, wrappers = env.unwrapped, list(wrapping.changers(env))
+    inner, wrappers = env.unwrapped, wrapping.changers(env)
     # Our own envs step by their models, which then say all that there is to say.
     modelled = has_model and type(inner).__module__.startswith("sb3_lmc.")
     layers = [*wrappers, inner]

@@ -1,10 +1,11 @@
 """What stands between an agent and its innermost environment."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common import vec_env
+
+from sb3_lmc.persistence.env_state import layers_of
 
 # These only watch, or limit time. The last is what importing rl-zoo turns every time limit into.
 _WATCHERS = {"Monitor", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"}
@@ -25,21 +26,16 @@ def _only_watches(layer: Any) -> bool:
 
 def vector_changers(env: vec_env.VecEnv) -> list[str]:
     """The names of the VecEnv's own layers that may change what its envs do."""
-    names = []
-    while isinstance(env, vec_env.VecEnvWrapper):
-        if type(env) not in _VEC_WATCHERS or patched_methods(env):
-            names.append(type(env).__name__)
-        env = env.venv
-    plain = type(env) in (vec_env.DummyVecEnv, vec_env.SubprocVecEnv) and not patched_methods(env)
-    return names if plain else [*names, type(env).__name__]
+    *outer, core = layers_of(env)
+    names = [type(layer).__name__ for layer in outer if type(layer) not in _VEC_WATCHERS or patched_methods(layer)]
+    # Ours is the quicker DummyVecEnv that a DQN agent's `get_env()` returns.
+    plain = type(core) in (vec_env.DummyVecEnv, vec_env.SubprocVecEnv) or type(core).__module__.startswith("sb3_lmc.")
+    return names if plain and not patched_methods(core) else [*names, type(core).__name__]
 
 
-def changers(env: gym.Env) -> Iterator[gym.Wrapper]:
+def changers(env: gym.Env) -> list[gym.Wrapper]:
     """The wrappers of an env in this process that may change what it does, from the outside in."""
-    while isinstance(env, gym.Wrapper):
-        if not _only_watches(env):
-            yield env
-        env = env.env
+    return [layer for layer in layers_of(env)[:-1] if not _only_watches(layer)]
 
 
 def remote_layers(env: vec_env.VecEnv) -> list[list[str]]:
@@ -54,16 +50,11 @@ def remote_layers(env: vec_env.VecEnv) -> list[list[str]]:
     return layers
 
 
-def remote_changers(layers: list[str]) -> list[str]:
-    """Those of `remote_layers` whose names are not a watcher's."""
-    return [name for name in layers[:-1] if name not in _WATCHERS]
-
-
 def hidden_change(env: vec_env.VecEnv) -> str | None:
     """What may change the envs of a SubprocVecEnv, or can't be seen from here."""
     every = remote_layers(env)
     for layers in every:
-        if names := remote_changers(layers):
+        if names := [name for name in layers[:-1] if name not in _WATCHERS]:
             return f"the wrapper {names[0]} may change what the env's model says"
         if sum(name.endswith("TimeLimit") for name in layers[:-1]) > 1:
             return "the env has an inner time limit, which can't be read from another process"

@@ -10,8 +10,8 @@ from sb3_contrib import RecurrentPPO
 from stable_baselines3 import PPO
 
 from benchmarks import certificate_soundness as soundness
-from sb3_lmc import BPIUCRL, LSVIUCB
-from sb3_lmc.certificates import certify_gap, certify_log
+from sb3_lmc import BPIUCRL, LSVIUCB, EpsilonDQN
+from sb3_lmc.certificates import certify_gap, certify_log, certify_value
 from sb3_lmc.common.checks import InputError
 
 FAST = {"stationary": True, "simulate": True, "seed": 0}
@@ -67,6 +67,13 @@ def test_models_are_tabulated():
     assert certify_gap(model, river(), 9, **FAST).table.tolist() == [[1, 1, 0]] * 6
     odds = certify_gap(model, river(), 9, deterministic=False, **FAST).table
     np.testing.assert_allclose(odds[..., 1], [[0.75, 0.75, 0.25]] * 6, atol=1e-6)
+
+
+def test_a_dqn_agents_own_env_counts_as_unwrapped():
+    model = EpsilonDQN("MlpPolicy", river(), buffer_size=10, backend="torch")
+    gap = certify_gap(model, model.get_env(), 0.5, **FAST)
+    value = certify_value(model, model.get_env(), (0, 6), max_episodes=2)
+    assert gap.simulated and gap.env == value.env == "sb3_lmc/RiverSwim3-v0" and not value.by_monitor
 
 
 def test_the_table_is_what_predict_plays():
