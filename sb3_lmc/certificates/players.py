@@ -12,8 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 
 from sb3_lmc.certificates.tabulating import check_spaces, tabulate, takes_masks
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.episodic.states import StateIndex
-from sb3_lmc.episodic.stepping import Stepper, env_attribute
+from sb3_lmc.episodic.stepping import Stepper, finite_states
 from sb3_lmc.mdp.outcomes import check_size
 from sb3_lmc.tabular.base import MAX_CELLS
 from sb3_lmc.tabular.wrapping import vector_changers
@@ -39,7 +38,7 @@ class TablePlayer(Player):
     """A table of steps and states."""
 
     def __init__(self, policy: Any, env: VecEnv, horizon: int | None, rng: np.random.Generator) -> None:
-        index = StateIndex.of(env.observation_space, env_attribute(env, "encoding"), boxes=True)
+        index = finite_states(env)
         if index is None or horizon is None or not isinstance(env.action_space, spaces.Discrete):
             raise InputError(
                 f"The policy is a {type(policy).__name__}, and a table needs finite states, actions and steps. "

@@ -11,8 +11,7 @@ from gymnasium.envs.registration import find_highest_version, get_env_id, parse_
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_lmc.common.checks import InputError, integer
-from sb3_lmc.episodic.states import StateIndex
-from sb3_lmc.episodic.stepping import env_attribute, episode_limit
+from sb3_lmc.episodic.stepping import episode_limit, finite_states
 from sb3_lmc.mdp import FiniteMDP
 from sb3_lmc.mdp.outcomes import check_size
 from sb3_lmc.tabular.base import MAX_CELLS
@@ -52,7 +51,7 @@ def finite_problem(options: argparse.Namespace) -> tuple[DummyVecEnv, FiniteMDP 
     """The env, its model if it has one to trust, and every assumption that the model or the user vouches for."""
     horizon = None if options.horizon is None else integer("horizon", options.horizon, at_least=1)
     env = DummyVecEnv([lambda: make_env(options.env_id, options.env_kwargs or {}, horizon)])
-    index = StateIndex.of(env.observation_space, env_attribute(env, "encoding"), boxes=True)
+    index = finite_states(env)
     if index is None:
         raise InputError(
             f"A gap to the best policy needs finitely many states, not continuous observations such as "

@@ -11,7 +11,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.episodic.states import split_batch
+from sb3_lmc.episodic.states import StateIndex, split_batch
 from sb3_lmc.persistence.env_state import EnvStateError, in_env, layers_of
 
 # The observation reached, the reward, terminated, truncated, and the info.
@@ -29,16 +29,17 @@ def _innermost(env: VecEnv) -> list[Any]:
 def _layers(env: VecEnv) -> list[gym.Env]:
     """A VecEnv's envs and all their wrappers, if they are in this process."""
     core = env.unwrapped
-    layers: list[gym.Env] = list(core.envs) if isinstance(core, DummyVecEnv) else []
-    for layer in layers:
-        if isinstance(layer, gym.Wrapper):
-            layers.append(layer.env)
-    return layers
+    return [layer for one in core.envs for layer in layers_of(one)] if isinstance(core, DummyVecEnv) else []
 
 
 def env_attribute(env: VecEnv | None, name: str) -> Any:
     """An attribute of the first env or of one of its wrappers, or None."""
     return env.get_attr(name, 0)[0] if env is not None and env.has_attr(name) else None
+
+
+def finite_states(env: VecEnv) -> StateIndex | None:
+    """The numbering of an env's observations, or None if they are continuous."""
+    return StateIndex.of(env.observation_space, env_attribute(env, "encoding"), boxes=True)
 
 
 def in_each_env(

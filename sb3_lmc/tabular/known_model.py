@@ -7,8 +7,7 @@ import numpy as np
 from stable_baselines3.common import vec_env
 
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.episodic.states import StateIndex
-from sb3_lmc.episodic.stepping import env_attribute
+from sb3_lmc.episodic.stepping import finite_states
 from sb3_lmc.mdp import FiniteMDP
 from sb3_lmc.tabular import wrapping
 from sb3_lmc.tabular.model_check import disagreement
@@ -78,7 +77,7 @@ def read_model(env: vec_env.VecEnv, horizon: int, tested: bool = False) -> Finit
             raise NoModelError(f"the env's model can't be used ({str(error).rstrip('.')})") from error
     if len({fingerprint(model) for model in models}) > 1:
         raise InputError("The envs have different models, so their counts can't be pooled. Build them all alike.")
-    index, model = StateIndex.of(env.observation_space, env_attribute(env, "encoding"), boxes=True), models[0]
+    index, model = finite_states(env), models[0]
     if index is None or index.n_states != model.n_states or getattr(env.action_space, "n", None) != model.n_actions:
         raise NoModelError("the env's model has other states or actions than its spaces")
     if tested:

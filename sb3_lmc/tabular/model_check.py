@@ -4,7 +4,6 @@ import collections
 import contextlib
 import copy
 import math
-import random
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +12,7 @@ import numpy as np
 from sb3_lmc.confidence.thresholds import MIXTURE, rates
 from sb3_lmc.episodic.states import StateIndex
 from sb3_lmc.mdp import FiniteMDP
+from sb3_lmc.persistence.generators import generators_kept
 
 # The chance that a true model is rejected.
 FALSE_ALARM = 1e-9
@@ -41,12 +41,8 @@ def disagreement(mdp: FiniteMDP, env: gym.Env, index: StateIndex, steps: int) ->
     Episodes take turns to follow the model's best policy, which is the one that would be certified, to stray from it
     now and then, and to act at random. A copy is stepped, and the global generators are put back.
     """
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
+    with generators_kept():
         return _disagreement(mdp, _twin(env), index, steps)
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def _disagreement(mdp: FiniteMDP, env: gym.Env, index: StateIndex, steps: int) -> str | None:

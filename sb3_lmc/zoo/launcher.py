@@ -17,7 +17,7 @@ from sb3_lmc.zoo.patches import around, swapped
 @contextlib.contextmanager
 def _in_rl_zoo() -> Iterator[None]:
     """rl-zoo knows our algorithms for as long as this lasts."""
-    require_extra("zoo", "rl_zoo3", "requests", "pandas")
+    require_extra("zoo", "rl_zoo3", "requests")
     from sb3_lmc.persistence.generators import generators_kept
     from sb3_lmc.zoo.hooks import installed
 
