@@ -20,7 +20,7 @@ from sb3_lmc.common.checks import InputError, choice, integer, known_names
 from sb3_lmc.episodic.states import StateIndex
 from sb3_lmc.episodic.stepping import Stepper, env_attribute, episode_limit, stepper_for
 from sb3_lmc.mdp.encodings import Encoding
-from sb3_lmc.persistence.saving import PathOrFile, SavedAlgorithm, find_saved, setting_names
+from sb3_lmc.persistence.saving import PathOrFile, SavedAlgorithm, checked_model, setting_names
 
 
 @dataclasses.dataclass(slots=True)
@@ -212,17 +212,6 @@ class EpisodicAlgorithm(SavedAlgorithm):
         }
         super().save(path, exclude, include)
 
-    @classmethod
-    def load(cls, *args: Any, **kwargs: Any) -> Self:
-        """Load a model, with the arguments of `SavedAlgorithm.load`. Give only files that you trust."""
-        try:
-            return super().load(*args, **kwargs)
-        except KeyError as error:
-            # SB3 takes any ValueError from `set_parameters` for an old DQN file, and fails in trying to mend it.
-            if isinstance(error.__context__, InputError):
-                raise error.__context__ from None
-            raise
-
     def get_parameters(self) -> dict[str, dict]:
         """All that the agent has learned, under "policy". Arrays are copied into tensors."""
         state = self._get_state()
@@ -237,8 +226,7 @@ class EpisodicAlgorithm(SavedAlgorithm):
         """
         parameters = load_path_or_dict
         if not isinstance(parameters, dict):
-            self._check_saved(source := find_saved(parameters, ".zip"))
-            parameters = load_from_zip_file(source, load_data=False, device="cpu")[1]
+            parameters = load_from_zip_file(checked_model(type(self), parameters), load_data=False, device="cpu")[1]
         if set(parameters) != {"policy"}:
             raise InputError(f"Expected what `get_parameters` returns, not a dict of {sorted(parameters)}.")
         state = parameters["policy"]

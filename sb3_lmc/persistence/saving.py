@@ -152,9 +152,11 @@ class SavedAlgorithm(BaseAlgorithm):
         :param force_reset: Reset `env` before training goes on.
         :param kwargs: Settings that replace the saved ones.
         """
-        source = cls._check_saved(path, kwargs)
-        return super().load(source, env, device, custom_objects, print_system_info, force_reset, **kwargs)
-
-    @classmethod
-    def _check_saved(cls, path: PathOrFile, settings: Iterable[str] = ()) -> Any:
-        return checked_model(cls, path, settings)
+        source = checked_model(cls, path, kwargs)
+        try:
+            return super().load(source, env, device, custom_objects, print_system_info, force_reset, **kwargs)
+        except KeyError as error:
+            # SB3 takes any ValueError from `set_parameters` for an old DQN file, and fails in trying to mend it.
+            if isinstance(error.__context__, InputError):
+                raise error.__context__ from None
+            raise
