@@ -17,28 +17,11 @@ from stable_baselines3.common.vec_env import VecEnv
 from tqdm import tqdm
 
 from sb3_lmc.common.checks import InputError, choice, integer, known_names
+from sb3_lmc.episodic.collector import Collector, Episode
 from sb3_lmc.episodic.states import StateIndex
 from sb3_lmc.episodic.stepping import Stepper, env_attribute, episode_limit, stepper_for
 from sb3_lmc.mdp.encodings import Encoding
 from sb3_lmc.persistence.saving import PathOrFile, SavedAlgorithm, checked_model, setting_names
-
-
-@dataclasses.dataclass(slots=True)
-class Episode:
-    """A trajectory from step 0, with one more state than it has actions and rewards.
-
-    States are numbers, or float64 arrays if observations are continuous. Actions count from 0. Before the
-    horizon an episode may be `terminated`, `truncated` by the env, or neither, if a reset abandoned it.
-    """
-
-    slot: int
-    states: list[Any]
-    actions: list[int] = dataclasses.field(default_factory=list)
-    rewards: list[float] = dataclasses.field(default_factory=list)
-    terminated: bool = False
-    truncated: bool = False
-    # For the agent's own use, such as the policy that it holds for this episode.
-    memo: Any = None
 
 
 def passed_on(arguments: dict[str, Any], *own: str) -> dict[str, Any]:
@@ -233,17 +216,8 @@ class EpisodicAlgorithm(SavedAlgorithm):
         self._set_state({k: v.cpu().numpy().copy() if torch.is_tensor(v) else v for k, v in state.items()})
 
     def _excluded_save_params(self) -> list[str]:
-        transient = [
-            "rng",
-            "state_index",
-            "_running",
-            "_stepper",
-            "_left_at",
-            "_bar",
-            "_last_obs",
-            "_last_original_obs",
-        ]
-        return [*super()._excluded_save_params(), *transient]
+        of_the_run = ["_running", "_stepper", "_left_at", "_bar", "_last_obs", "_last_original_obs"]
+        return [*super()._excluded_save_params(), "rng", "state_index", *of_the_run]
 
     def learn(
         self,
@@ -270,8 +244,8 @@ class EpisodicAlgorithm(SavedAlgorithm):
         # An episode can go on only if nothing, such as an evaluation, has used the env since.
         restarts = reset_num_timesteps or self._last_obs is None or self._stepper.snapshot() != self._left_at
         if restarts:
-            self._last_obs = None
-            self._abandon(range(len(self._running)))
+            self._last_obs, self._stepper = None, stepper_for(self.env)
+            self._collector().hand_over(range(len(self._running)))
             if self._lifetime_steps:
                 # Whoever used the env may have seeded it, as an evaluation between `learn` calls often does.
                 self.env.seed(self._fresh_seed())
@@ -279,8 +253,7 @@ class EpisodicAlgorithm(SavedAlgorithm):
         name = tb_log_name or type(self).__name__
         total_timesteps, listener = self._setup_learn(budget, callback, reset_num_timesteps, name)
         if restarts:
-            self._stepper = stepper_for(self.env)
-            self._start_episodes(self._last_obs)
+            self._collector().begin(self._last_obs)
         listener.on_training_start(locals(), globals())
         # A huge budget only means "until done", so the time to spend it is not shown.
         self._bar = (
@@ -309,33 +282,25 @@ class EpisodicAlgorithm(SavedAlgorithm):
     def _read(self) -> Callable[[Any], Any]:
         return self.state_index.state_of if self.state_index else functools.partial(np.array, dtype=np.float64)
 
-    def _start_episodes(self, observations: Any) -> None:
-        self._stepper.show(observations)
-        self._running[:] = [Episode(slot, [self._read(one)]) for slot, one in enumerate(self._stepper.observations)]
+    def _collector(self) -> Collector:
+        return Collector(self._stepper, self._running, self.horizon, self._read, self._learn_from)
 
     def _collect(self, callback: BaseCallback | None) -> None:
         """Step the envs until the budget is spent, the agent is done or the callback says to stop."""
-        stepper, running, read, explore = self._stepper, self._running, self._read, self._explore
+        stepper, running, collector, explore = self._stepper, self._running, self._collector(), self._explore
         env_actions = list(np.arange(self.n_actions) + self.action_space.start)
-        n_envs, horizon = self.n_envs, self.horizon
-        shared = stepper.is_shared_with(callback)
+        n_envs, shared = self.n_envs, stepper.is_shared_with(callback)
         going = not self._finished()
         while going and self.num_timesteps < self._total_timesteps:
             actions = [explore(episode) for episode in running]
             transitions = stepper.step([env_actions[action] for action in actions])
             self.num_timesteps += n_envs
             self._lifetime_steps += n_envs
-            ended = []
-            for episode in running:
-                slot = episode.slot
-                reached, reward, episode.terminated, episode.truncated, _ = transitions[slot]
-                episode.states.append(read(reached))
-                episode.actions.append(actions[slot])
-                episode.rewards.append(reward)
-                if episode.terminated or episode.truncated or len(episode.actions) == horizon:
-                    ended.append(episode)
-            if ended:
-                self._turn_over(ended, [transition[4] for transition in transitions])
+            if ended := collector.record(actions, transitions):
+                collector.turn_over(ended)
+                for episode in ended:
+                    self._note_return(episode, transitions[episode.slot][4])
+                self._count_episodes(len(ended))
                 going = not self._finished()
             if callback is not None:
                 dones = np.zeros(n_envs, bool)
@@ -350,8 +315,8 @@ class EpisodicAlgorithm(SavedAlgorithm):
                     infos=[transition[4] for transition in transitions],
                 )
                 if shared and stepper.snapshot() != before:
-                    self._abandon(range(n_envs))
-                    self._start_episodes(stepper.env.reset())
+                    collector.hand_over(range(n_envs))
+                    collector.begin(stepper.env.reset())
                 if ended and going:
                     callback.on_rollout_end()
                     callback.on_rollout_start()
@@ -361,31 +326,11 @@ class EpisodicAlgorithm(SavedAlgorithm):
         callback.update_locals(values)
         return bool(callback.on_step())
 
-    def _turn_over(self, ended: list[Episode], infos: list[dict[str, Any]]) -> None:
-        """Hand over the episodes that ended, and begin new ones."""
+    def _note_return(self, episode: Episode, info: dict[str, Any]) -> None:
         assert self.ep_info_buffer is not None and self.ep_success_buffer is not None
-        for episode in ended:
-            # Taken out first, so that an episode that the agent refuses is not offered again.
-            self._running[episode.slot] = Episode(episode.slot, [])
-            self._learn_from(episode)
-            info = infos[episode.slot]
-            self.ep_info_buffer.append(info.get("episode") or {"r": sum(episode.rewards), "l": len(episode.rewards)})
-            if "is_success" in info:
-                self.ep_success_buffer.append(info["is_success"])
-        fresh = {episode.slot for episode in ended}
-        if overlong := [episode.slot for episode in ended if not (episode.terminated or episode.truncated)]:
-            restarted = self._stepper.restart(overlong)
-            self._abandon(restarted)
-            fresh.update(restarted)
-        for slot in fresh:
-            self._running[slot].states.append(self._read(self._stepper.observations[slot]))
-        self._count_episodes(len(ended))
-
-    def _abandon(self, slots: Iterable[int]) -> None:
-        for slot in slots:
-            episode, self._running[slot] = self._running[slot], Episode(slot, [])
-            if episode.actions:
-                self._learn_from(episode)
+        self.ep_info_buffer.append(info.get("episode") or {"r": sum(episode.rewards), "l": len(episode.rewards)})
+        if "is_success" in info:
+            self.ep_success_buffer.append(info["is_success"])
 
     def _count_episodes(self, count: int) -> None:
         self._episode_num += count

@@ -12,7 +12,8 @@ from gymnasium import spaces
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_lmc.common.checks import InputError, choice, flag, integer, number
-from sb3_lmc.episodic.algorithm import Episode, EpisodicAlgorithm
+from sb3_lmc.episodic.algorithm import EpisodicAlgorithm
+from sb3_lmc.episodic.collector import Episode
 from sb3_lmc.episodic.states import split_batch
 from sb3_lmc.episodic.stepping import env_attribute
 from sb3_lmc.linear.backward import greedy_actions

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_lmc.episodic.algorithm import Episode
+from sb3_lmc.episodic.collector import Episode
 from sb3_lmc.episodic.states import StateIndex
 from sb3_lmc.linear.backward import Draw, Scoring, action_values, backward_pass
 from sb3_lmc.linear.basis import Basis

@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_lmc.common.checks import InputError, flag, number
-from sb3_lmc.episodic.algorithm import Episode
+from sb3_lmc.episodic.collector import Episode
 from sb3_lmc.episodic.stepping import LOST_WORKER
 from sb3_lmc.mdp import FiniteMDP
 from sb3_lmc.mdp.outcomes import check_size

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_lmc.episodic.algorithm import Episode
+from sb3_lmc.episodic.collector import Episode
 from sb3_lmc.tabular.assumptions import Assumptions
 from sb3_lmc.tabular.counts import Counts
 
