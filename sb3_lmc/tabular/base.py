@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Never, Self
 
 import numpy as np
@@ -10,12 +10,11 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_lmc.common.checks import InputError, flag, number
+from sb3_lmc.common.checks import InputError, number
 from sb3_lmc.episodic.collector import Episode
 from sb3_lmc.episodic.stepping import LOST_WORKER
 from sb3_lmc.mdp import FiniteMDP
 from sb3_lmc.mdp.outcomes import check_size
-from sb3_lmc.persistence.saving import setting_names
 from sb3_lmc.tabular.assumptions import check_same_layout
 from sb3_lmc.tabular.counts import Counts
 from sb3_lmc.tabular.estimates import empirical_mdp, empirical_outcomes
@@ -58,8 +57,6 @@ class TabularAlgorithm(GroundedAlgorithm):
     _rule_settings: ClassVar[tuple[str, ...]] = ("delta",)
     # For those that a saved model may lack, the values that it was run with.
     _released_rule: ClassVar[dict[str, Any]] = {}
-    # The last `learn` found the env changed in place. The next looks again, since it may have been put right.
-    _env_in_doubt = False
 
     def __init__(
         self,
@@ -164,43 +161,9 @@ class TabularAlgorithm(GroundedAlgorithm):
     def _new_counts(self) -> Counts:
         return Counts(self.horizon, self.n_states, self.n_actions, self.stationary)
 
-    def _settings(self) -> dict[str, str]:
-        return {name: repr(getattr(self, name, None)) for name in setting_names(type(self)) - {"policy", "env"}}
-
-    @contextlib.contextmanager
-    def _reconfiguring(self, same_env: bool = False) -> Iterator[None]:
-        """Take in a changed setting or env as `load` would. If it is refused, the agent stays as it was."""
-        state, before = self._get_state(), dict(vars(self))
-        try:
-            yield
-            self._read_env(self.env, self._encoding)
-            self._setup_agent()
-            state["same_env"] = same_env or self.env is before["env"]
-            self._set_state(state | {"origin": self._origin} if same_env else state)
-        except InputError:
-            vars(self).update(before)
-            raise
-
-    def set_env(self, env: Any, force_reset: bool = True, same_env: bool = False) -> None:
-        """Go on in another copy of the environment. In one that may behave otherwise, nothing is certified.
-
-        :param same_env: Vouch that it behaves as the env that gave the counts, though it is built differently.
-        """
-        with self._reconfiguring(flag("same_env", same_env)):
-            super().set_env(env, force_reset)
-
     def learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> Self:
         """Explore for up to `total_timesteps` more steps. The arguments are SB3's, and the counts carry on."""
-        altered = self._env_was_altered()
-        if altered or self._env_in_doubt or self._settings() != self._configured:
-            try:
-                with self._reconfiguring():
-                    pass
-            except InputError as error:
-                if altered:
-                    self._other_env, self._env_in_doubt = f"The env was changed. {error}", True
-                raise
-            self._env_in_doubt = False
+        self._follow_changes()
         self._gather()
         self._audit()
         self._refuse_if_violated()
@@ -333,8 +296,7 @@ class TabularAlgorithm(GroundedAlgorithm):
     # Saving
 
     def _excluded_save_params(self) -> list[str]:
-        built = ["_assumptions", "_simulator", "_recorder", "_counts", "_tables", "_batch", "_rule", "_configured"]
-        built.append("_env_in_doubt")
+        built = ["_simulator", "_recorder", "_counts", "_tables", "_batch", "_rule"]
         return [*super()._excluded_save_params(), *built, "_audited", "_planned", "_contradiction", "_spoiled"]
 
     def _get_state(self) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """The layer of the tabular agents that ties them to one environment: what is assumed of it, and which one it is."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from stable_baselines3.common.vec_env import VecEnv
@@ -10,12 +12,13 @@ from sb3_lmc.episodic.algorithm import EpisodicAlgorithm
 from sb3_lmc.episodic.stepping import episode_limit
 from sb3_lmc.mdp import FiniteMDP
 from sb3_lmc.mdp.outcomes import read_range
+from sb3_lmc.persistence.saving import setting_names
 from sb3_lmc.tabular import known_model, luck, origin
 from sb3_lmc.tabular.assumptions import Assumptions, default_facts
 
 
 class GroundedAlgorithm(EpisodicAlgorithm):
-    """Settles an agent's assumptions, and notices when its env is no longer the one that gave its counts."""
+    """Settles an agent's assumptions, and notices when its settings or its env are not those that gave its counts."""
 
     _numbers_boxes = True
     _reward_free: ClassVar[bool] = False
@@ -30,6 +33,9 @@ class GroundedAlgorithm(EpisodicAlgorithm):
     fixed_start: bool | None
     terminates: bool | None
     outcome_rewards: bool | None
+    _configured: dict[str, str]
+    # The last `learn` found the env changed in place. The next looks again, since it may have been put right.
+    _env_in_doubt = False
 
     def _trusted_model(self, tested: bool) -> tuple[FiniteMDP | None, str]:
         """The env's model, or else the reason why there is none."""
@@ -92,6 +98,44 @@ class GroundedAlgorithm(EpisodicAlgorithm):
             setattr(self, name, flag(name, default if name in left_open else getattr(self, name)))
         self._borrowed = borrowed | {name: repr(getattr(self, name)) for name in left_open}
 
+    def _settings(self) -> dict[str, str]:
+        return {name: repr(getattr(self, name, None)) for name in setting_names(type(self)) - {"policy", "env"}}
+
+    @contextlib.contextmanager
+    def _reconfiguring(self, same_env: bool = False) -> Iterator[None]:
+        """Take in a changed setting or env as `load` would. If it is refused, the agent stays as it was."""
+        state, before = self._get_state(), dict(vars(self))
+        try:
+            yield
+            self._read_env(self.env, self._encoding)
+            self._setup_agent()
+            state["same_env"] = same_env or self.env is before["env"]
+            self._set_state(state | {"origin": self._origin} if same_env else state)
+        except InputError:
+            vars(self).update(before)
+            raise
+
+    def set_env(self, env: Any, force_reset: bool = True, same_env: bool = False) -> None:
+        """Go on in another copy of the environment. In one that may behave otherwise, nothing is certified.
+
+        :param same_env: Vouch that it behaves as the env that gave the counts, though it is built differently.
+        """
+        with self._reconfiguring(flag("same_env", same_env)):
+            super().set_env(env, force_reset)
+
+    def _follow_changes(self) -> None:
+        """Take in the settings that were assigned, and any change to the env in place, since the last look."""
+        altered = self._env_was_altered()
+        if altered or self._env_in_doubt or self._settings() != self._configured:
+            try:
+                with self._reconfiguring():
+                    pass
+            except InputError as error:
+                if altered:
+                    self._other_env, self._env_in_doubt = f"The env was changed. {error}", True
+                raise
+            self._env_in_doubt = False
+
     def _before_reset(self, env: VecEnv) -> None:
         if not self.simulate and (self.n_envs > 1 or self._lifetime_steps):
             luck.reseed(env, self._fresh_seed())
@@ -151,4 +195,5 @@ class GroundedAlgorithm(EpisodicAlgorithm):
             self._model_id, self._origin = self._present_model or model_id, present
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_origin", "_present", "_present_model", "_other_env"]
+        of_the_env = ["_origin", "_present", "_present_model", "_other_env", "_env_in_doubt"]
+        return [*super()._excluded_save_params(), "_assumptions", "_configured", *of_the_env]
