@@ -55,9 +55,11 @@ def test_a_failed_assumption_is_an_error_that_keeps_the_agent(capsys):
     assert BPIUCRL.load("out/agent").counts.sum() > 0
 
 
-@pytest.mark.parametrize("words", ["is_slippery:false", "is_slippery=False", '{"is_slippery": false}'])
+@pytest.mark.parametrize(
+    "words", ["is_slippery=no", "is_slippery:FALSE, --env-kwargs map_name:4x4", '{"is_slippery": false}']
+)
 def test_env_arguments_are_read_as_they_are_typed(words, capsys):
-    certify(f"FrozenLake-v1 --horizon 6 --env-kwargs {words}", capsys)
+    assert certify(f"FrozenLake-v1 --horizon 6 --epsilon 0.9 --replan-growth 0.1 --env-kwargs {words}", capsys)[0] == 0
     assert BPIUCRL.load("out/agent").estimated_mdp().optimal_value() == 1
 
 

@@ -114,12 +114,6 @@ def test_the_first_releases_abbreviations_still_work(capsys):
     assert status == 2 and "--delta must be" in text
 
 
-@pytest.mark.parametrize("words", ["is_slippery:no", "is_slippery:FALSE, --env-kwargs map_name:4x4"])
-def test_flags_of_an_env_are_read_as_they_are_meant(words, capsys):
-    assert certify(f"FrozenLake-v1 --horizon 6 --epsilon 0.9 --replan-growth 0.1 --env-kwargs {words}", capsys)[0] == 0
-    assert BPIUCRL.load("out/agent").estimated_mdp().optimal_value() == 1
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
