@@ -297,9 +297,9 @@ class EpisodicAlgorithm(SavedAlgorithm):
             self.num_timesteps += n_envs
             self._lifetime_steps += n_envs
             if ended := collector.record(actions, transitions):
-                collector.turn_over(ended)
                 for episode in ended:
                     self._note_return(episode, transitions[episode.slot][4])
+                collector.turn_over(ended)
                 self._count_episodes(len(ended))
                 going = not self._finished()
             if callback is not None:
