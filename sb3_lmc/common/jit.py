@@ -1,6 +1,5 @@
 """The decorator for numba kernels: compiled on first use, and cached on disk."""
 
-import contextlib
 import functools
 import hashlib
 import re
@@ -13,6 +12,8 @@ import numpy as np
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from sb3_lmc.common.kernel_cache import attach_cache
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Lets sums vectorise, while NaN and infinity keep their meaning for divergence checks and masks.
@@ -21,13 +22,18 @@ FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
 # With NUMBA_DISABLE_JIT=1 kernels run as plain Python, and torch takes over wherever it can.
 JIT_IS_OFF = bool(getattr(numba.config, "DISABLE_JIT", False))
 
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _PACKAGE = Path(__file__).parent.parent
 _IMPORT = re.compile(r"^from sb3_lmc\.([\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 @functools.cache
 def source_digest(path: Path, package: Path = _PACKAGE) -> str:
-    """A hash of a module and of every module of ours that it imports from, directly or not."""
+    """A hash of a module and of every module of ours that it imports from, directly or not.
+
+    :param path: The module's file.
+    :param package: The folder in which its imports are looked for.
+    """
     sources: dict[Path, str] = {}
     pending = [path]
     while pending:
@@ -61,17 +67,17 @@ def _as_python(function: Callable[..., Any]) -> Callable[..., Any]:
 def kernel(**options: Any) -> Callable[[Function], Function]:
     """`numba.njit` with a disk cache that notices changes to callees in other files.
 
-    numba keys its cache on a function's own file and name, so the digest of its imports goes into the name.
+    The cache knows a function by its name, so the digest of its file and that file's imports goes into the name.
+
+    :param options: For `numba.njit`.
     """
 
     def decorate(function: Function) -> Function:
         if JIT_IS_OFF:
             return cast(Function, _as_python(function))
         function.__qualname__ += "_" + source_digest(Path(function.__code__.co_filename))
-        compiled = numba.njit(error_model="numpy", **options)(function)
-        # With a read-only install numba caches in the home folder. If that is read-only too, compile in each process.
-        with contextlib.suppress(RuntimeError):
-            compiled.enable_caching()
+        compiled = numba.njit(**_OPTIONS | options)(function)
+        attach_cache(compiled)
         return cast(Function, compiled)
 
     return decorate
@@ -80,7 +86,7 @@ def kernel(**options: Any) -> Callable[[Function], Function]:
 def tuple_intrinsic(write: Callable[..., None]) -> Any:
     """A function for kernels that takes one tuple, and whose instructions `write(builder, *parts)` emits.
 
-    Among the parts, an array is a pointer to its first entry.
+    :param write: Among the parts that it gets, an array is a pointer to its first entry.
     """
 
     def declare(typing: Any, arguments: Any) -> Any:
@@ -95,19 +101,3 @@ def tuple_intrinsic(write: Callable[..., None]) -> Any:
         return numba.types.void(arguments), generate
 
     return intrinsic(declare)
-
-
-def with_fixed_types(compiled: Any) -> Callable[..., Any]:
-    """Call a kernel without numba's look-up of the argument types, which takes longer than a small network's pass.
-
-    The first call fixes the types. Later arrays must have the same dtype and dimensions, and be contiguous too.
-    """
-    entry = None
-
-    def call(*arguments: Any) -> Any:
-        nonlocal entry
-        if entry is None:
-            entry = compiled.compile(tuple(map(numba.typeof, arguments)))
-        return entry(*arguments)
-
-    return call

@@ -33,16 +33,41 @@ def stack_array(typing: Any, size: Any, dtype: Any) -> Any:
     return kind(size, dtype), generate
 
 
+def _multiply_add(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    real = arguments[0].type
+    function = builder.module.declare_intrinsic("llvm.fmuladd", [real], ir.FunctionType(real, [real] * 3))
+    return builder.call(function, arguments)
+
+
 @intrinsic
 def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """a b + c, in one instruction where the CPU has it. Unlike fast math it always rounds the same way."""
+    return a(a, a, a), _multiply_add
+
+
+@intrinsic
+def polynomial(typing: Any, coefficients: Any, x: Any) -> Any:
+    """Horner's rule by `multiply_add`, for a tuple of coefficients with the highest power first."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        total, *rest = cgutils.unpack_tuple(builder, arguments[0])
+        for coefficient in rest:
+            total = _multiply_add(context, builder, signature, [total, arguments[1], coefficient])
+        return total
+
+    return x(coefficients, x), generate
+
+
+@intrinsic
+def flush(typing: Any, value: Any, tiny: Any) -> Any:
+    """`value`, or 0 if its size is below `tiny`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         real = arguments[0].type
-        function = builder.module.declare_intrinsic("llvm.fmuladd", [real], ir.FunctionType(real, [real] * 3))
-        return builder.call(function, arguments)
+        size = builder.call(builder.module.declare_intrinsic("llvm.fabs", [real]), arguments[:1])
+        return builder.select(builder.fcmp_ordered("<", size, arguments[1]), real(0), arguments[0])
 
-    return a(a, a, a), generate
+    return value(value, value), generate
 
 
 def _reinterpret(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -65,6 +90,7 @@ if JIT_IS_OFF:
     globals().update(
         stack_array=np.empty,
         multiply_add=lambda a, b, c: a * b + c,
+        polynomial=np.polyval,
         as_int=lambda value: np.float32(value).view(np.int32),
         as_float=lambda bits: np.int32(bits).view(np.float32),
     )

@@ -1,7 +1,7 @@
-"""The update rules as fused CPU kernels, in place on 1-D contiguous float32 or float64 arrays.
+"""The update rules as fused CPU kernels, in place on 1-D contiguous float32 arrays.
 
-Nothing here allocates or checks sizes. Weights are computed without fast math, so that a kernel rounds in the same way
-whether it was just compiled, read from the cache or inlined in another; exact resuming depends on that.
+Nothing here allocates or checks sizes. Weights are computed without fast math, so that they don't depend on how an
+array is cut into calls.
 """
 
 import math
@@ -9,29 +9,114 @@ import math
 import numpy as np
 
 from sb3_lmc.common.jit import FAST_MATH, kernel
-from sb3_lmc.optim._intrinsics import multiply_add, stack_array
+from sb3_lmc.common.routines import Doubles, Floats, routine, start_of
+from sb3_lmc.optim._intrinsics import flush, multiply_add, stack_array
 from sb3_lmc.optim.noise import CHUNK, SCRATCH, draw_chunk
 from sb3_lmc.optim.rule import EULER, NOISE_ON_WEIGHTS, OVERDAMPED
 
 # State that decays is set to zero below these sizes, before it or a product with it turns denormal and slow.
-_TINY = 1e-30
-_TINY_SQUARE = 1e-37
+_TINY, _TINY_SQUARE = np.float32(1e-30), np.float32(1e-37)
+_ZERO, _ZEROS = np.float32(0), np.zeros(CHUNK, np.float32)
 
 
-@kernel(fastmath=False, forceinline=True)
-def _flush(value: float, tiny: float) -> float:
-    return tiny - tiny if abs(value) < tiny else value
-
-
-@kernel(fastmath=FAST_MATH, _nrt=False)
-def _sum_of_squares(values: np.ndarray) -> float:
-    total = values.dtype.type(0)
-    for i in range(values.size):
+@routine(fastmath=FAST_MATH)
+def _sum_of_squares(values: Floats, size: int) -> np.float32:
+    total = _ZERO
+    for i in range(size):
         total += values[i] * values[i]
     return total
 
 
-@kernel(fastmath=False, _nrt=False)
+@routine()
+def _preconditioned_force(
+    force: Floats, w: Floats, g: Floats, m: Floats, v: Floats, size: int, settings: Doubles
+) -> None:
+    decay, bias, eps = np.float32(settings[5]), np.float32(settings[6]), np.float32(settings[9])
+    beta1, beta2 = np.float32(settings[7]), np.float32(settings[8])
+    gain1, gain2 = np.float32(1 - settings[7]), np.float32(1 - settings[8])
+    for i in range(size):
+        slope = multiply_add(decay, w[i], g[i])
+        first = flush(multiply_add(beta1, m[i], gain1 * slope), _TINY)
+        second = flush(multiply_add(beta2, v[i], gain2 * slope * slope), _TINY_SQUARE)
+        m[i], v[i] = first, second
+        force[i] = multiply_add(bias, first / (np.sqrt(second) + eps), slope)
+
+
+@routine()
+def _plain_force(force: Floats, w: Floats, g: Floats, size: int, decay: np.float32) -> None:
+    for i in range(size):
+        force[i] = multiply_add(decay, w[i], g[i])
+
+
+@routine()
+def _overdamped(w: Floats, force: Floats, z: Floats, size: int, settings: Doubles) -> None:
+    lr, noise_size = np.float32(settings[2]), np.float32(settings[3])
+    for i in range(size):
+        w[i] += multiply_add(noise_size, z[i], -lr * force[i])
+
+
+@routine()
+def _euler(w: Floats, p: Floats, force: Floats, z: Floats, size: int, settings: Doubles) -> None:
+    lr, noise_size, keep = np.float32(settings[2]), np.float32(settings[3]), np.float32(settings[4])
+    for i in range(size):
+        w[i] = multiply_add(lr, p[i], w[i])
+        p[i] = flush(multiply_add(keep, p[i], multiply_add(noise_size, z[i], -lr * force[i])), _TINY)
+
+
+@routine()
+def _semi_implicit(w: Floats, p: Floats, force: Floats, z: Floats, size: int, settings: Doubles) -> None:
+    lr, on_momentum, on_weights, keep = np.float32(settings[2]), np.float32(settings[3]), _ZERO, np.float32(settings[4])
+    if settings[0] == NOISE_ON_WEIGHTS:
+        on_momentum, on_weights = on_weights, on_momentum
+    for i in range(size):
+        normal = z[i]
+        speed = flush(multiply_add(keep, p[i], multiply_add(on_momentum, normal, lr * force[i])), _TINY)
+        p[i] = speed
+        w[i] += multiply_add(on_weights, normal, -lr * speed)
+
+
+@routine()
+def sample_span(
+    state: tuple[Floats, Floats, Floats, Floats, Floats],
+    begin: int,
+    end: int,
+    idle: bool,
+    settings: Doubles,
+    key: int,
+    counter: int,
+    sums: Doubles,
+    track: bool,
+) -> None:
+    """`sampler_step` for a part of the weights. It has the other arguments.
+
+    :param state: The weights, gradient, mean, square and momentum.
+    :param begin: The first weight to step, and `end` the one after the last.
+    :param idle: Whether their gradient, mean, square and weight decay are all known to be 0. They are then not read.
+    :param track: Whether to add to `sums`.
+    """
+    weights, gradient, mean, square, momentum = state
+    force, scratch = stack_array(CHUNK, np.float32), stack_array(SCRATCH, np.float32)
+    for start in range(begin, end, CHUNK):
+        size = CHUNK if start + CHUNK < end else end - start
+        w, p, z, pull = weights + start, momentum + start, start_of(scratch), start_of(force)
+        z = z + draw_chunk(z, key, counter + start, size) if settings[3] else start_of(_ZEROS)
+        if idle:
+            pull = start_of(_ZEROS)
+        elif settings[1]:
+            _preconditioned_force(pull, w, gradient + start, mean + start, square + start, size, settings)
+        else:
+            _plain_force(pull, w, gradient + start, size, settings[5])
+        if settings[0] == OVERDAMPED:
+            _overdamped(w, pull, z, size, settings)
+        elif settings[0] == EULER:
+            _euler(w, p, pull, z, size, settings)
+        else:
+            _semi_implicit(w, p, pull, z, size, settings)
+        if track:
+            sums[0] += settings[2] * settings[2] * _sum_of_squares(p if settings[0] == NOISE_ON_WEIGHTS else pull, size)
+            sums[1] += settings[3] * settings[3] * _sum_of_squares(z, size)
+
+
 def sampler_step(
     weights: np.ndarray,
     gradient: np.ndarray,
@@ -57,53 +142,9 @@ def sampler_step(
     :param settings: A `Rule` as a float64 vector; see `Sampler.kernel_settings`. Unused state may be empty.
     :param sums: float64[2] that gains Σ drift² and Σ (σ z)², or empty. The drift is η D, or η P for noise on weights.
     """
-    real = weights.dtype.type
-    dynamics, preconditioned = int(settings[0]), settings[1] != 0
-    lr, noise_size, keep, decay = real(settings[2]), real(settings[3]), real(settings[4]), real(settings[5])
-    bias, beta1, beta2, eps = real(settings[6]), real(settings[7]), real(settings[8]), real(settings[9])
-    gain1, gain2 = real(1 - settings[7]), real(1 - settings[8])
-    tiny, tiny_square = real(_TINY), real(_TINY_SQUARE)
-
-    force = stack_array(CHUNK, weights.dtype)
-    scratch = stack_array(SCRATCH, np.float32)
-    if noise_size == 0:
-        for i in range(CHUNK):
-            scratch[i] = 0
-    for start in range(0, weights.size, CHUNK):
-        end = start + CHUNK
-        w, g, m, v, p = weights[start:end], gradient[start:end], mean[start:end], square[start:end], momentum[start:end]
-        size = w.size
-        skip = draw_chunk(scratch, key, counter + start, size) if noise_size else 0
-        z = scratch[skip : skip + size]
-
-        if preconditioned:
-            for i in range(size):
-                slope = multiply_add(decay, w[i], g[i])
-                first = _flush(multiply_add(beta1, m[i], gain1 * slope), tiny)
-                second = _flush(multiply_add(beta2, v[i], gain2 * slope * slope), tiny_square)
-                m[i], v[i] = first, second
-                force[i] = multiply_add(bias, first / (np.sqrt(second) + eps), slope)
-        else:
-            for i in range(size):
-                force[i] = multiply_add(decay, w[i], g[i])
-
-        if dynamics == OVERDAMPED:
-            for i in range(size):
-                w[i] += multiply_add(noise_size, z[i], -lr * force[i])
-        elif dynamics == EULER:
-            for i in range(size):
-                w[i] = multiply_add(lr, p[i], w[i])
-                p[i] = _flush(multiply_add(keep, p[i], multiply_add(noise_size, z[i], -lr * force[i])), tiny)
-        else:
-            on_momentum, on_weights = (real(0), noise_size) if dynamics == NOISE_ON_WEIGHTS else (noise_size, real(0))
-            for i in range(size):
-                speed = _flush(multiply_add(keep, p[i], multiply_add(on_momentum, z[i], lr * force[i])), tiny)
-                p[i] = speed
-                w[i] += multiply_add(on_weights, z[i], -lr * speed)
-
-        if sums.size:
-            sums[0] += settings[2] ** 2 * _sum_of_squares(p if dynamics == NOISE_ON_WEIGHTS else force[:size])
-            sums[1] += settings[3] ** 2 * _sum_of_squares(z)
+    sample_span(
+        (weights, gradient, mean, square, momentum), 0, weights.size, False, settings, key, counter, sums, sums.size > 0
+    )
 
 
 @kernel(fastmath=False, _nrt=False)
@@ -119,27 +160,23 @@ def prior_update(weights: np.ndarray, rate: float, scale: float, key: int, count
             w[i] += multiply_add(noise_size, z[i], pull * w[i])
 
 
-@kernel(fastmath=False, _nrt=False)
+@routine()
 def adam_step(
-    weights: np.ndarray,
-    gradient: np.ndarray,
-    mean: np.ndarray,
-    square: np.ndarray,
-    lr: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    step: int,
+    weights: Floats, gradient: Floats, mean: Floats, square: Floats, size: int, settings: Doubles, step: int
 ) -> None:
-    """The update of `torch.optim.Adam`, without weight decay. `step` counts this update too, so it starts at 1."""
-    real = weights.dtype.type
+    """The update of `torch.optim.Adam` on `size` weights, without weight decay.
+
+    :param settings: The learning rate, both betas, and eps.
+    :param step: It counts this update too, so it starts at 1.
+    """
+    lr, beta1, beta2, eps = settings[0], settings[1], settings[2], settings[3]
     # Both bias corrections move into constants, which leaves one root and one division for each weight.
     correction = math.sqrt(1 - beta2 ** float(step))
-    rate, floor = real(-lr * correction / (1 - beta1 ** float(step))), real(eps * correction)
-    keep1, keep2, gain1, gain2 = real(beta1), real(beta2), real(1 - beta1), real(1 - beta2)
-    for i in range(weights.size):
+    rate, floor = np.float32(-lr * correction / (1 - beta1 ** float(step))), np.float32(eps * correction)
+    keep1, keep2, gain1, gain2 = np.float32(beta1), np.float32(beta2), np.float32(1 - beta1), np.float32(1 - beta2)
+    for i in range(size):
         slope = gradient[i]
-        first = _flush(multiply_add(keep1, mean[i], gain1 * slope), real(_TINY))
-        second = _flush(multiply_add(keep2, square[i], gain2 * slope * slope), real(_TINY_SQUARE))
+        first = flush(multiply_add(keep1, mean[i], gain1 * slope), _TINY)
+        second = flush(multiply_add(keep2, square[i], gain2 * slope * slope), _TINY_SQUARE)
         mean[i], square[i] = first, second
         weights[i] = multiply_add(rate, first / (np.sqrt(second) + floor), weights[i])

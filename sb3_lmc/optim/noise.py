@@ -9,7 +9,8 @@ import math
 import numpy as np
 
 from sb3_lmc.common.jit import kernel
-from sb3_lmc.optim._intrinsics import as_float, as_int, multiply_add, stack_array
+from sb3_lmc.common.routines import Floats, routine
+from sb3_lmc.optim._intrinsics import as_float, as_int, multiply_add, polynomial, stack_array
 
 # Kernels work through long arrays in chunks that stay in the first-level cache.
 CHUNK = 1024
@@ -41,14 +42,6 @@ def _mix(state: np.uint64, salt: np.uint64) -> np.uint64:
     return state ^ (state >> np.uint64(31))
 
 
-@kernel(fastmath=False)
-def _polynomial(coefficients: tuple[np.float32, ...], x: np.float32) -> np.float32:
-    total = coefficients[0]
-    for power in range(1, len(coefficients)):
-        total = multiply_add(total, x, coefficients[power])
-    return total
-
-
 @kernel(fastmath=False, forceinline=True)
 def _box_muller(low: np.int32, high: np.int32) -> tuple[np.float32, np.float32]:
     """Two independent normals from two random words: 23 bits give half a circle, and 41 a signed radius."""
@@ -57,14 +50,14 @@ def _box_muller(low: np.int32, high: np.int32) -> tuple[np.float32, np.float32]:
     bits = np.int32(as_int(abs(signed)) - _ROOT_HALF_BITS)
     halvings = np.float32(np.int32(31 - (bits >> 23)))
     fraction = as_float(np.int32((bits & 0x7FFFFF) + _ROOT_HALF_BITS)) - np.float32(1)
-    square = multiply_add(halvings, np.float32(2 * math.log(2)), fraction * _polynomial(_LOG, fraction))
+    square = multiply_add(halvings, np.float32(2 * math.log(2)), fraction * polynomial(_LOG, fraction))
     radius = np.copysign(np.sqrt(square), signed)
     turn = np.float32(np.int32(low | 511)) * np.float32(2.0**-31)
-    return radius * _polynomial(_COS, turn * turn), radius * turn * _polynomial(_SIN, turn * turn)
+    return radius * polynomial(_COS, turn * turn), radius * turn * polynomial(_SIN, turn * turn)
 
 
-@kernel(fastmath=False, _nrt=False)
-def draw_chunk(scratch: np.ndarray, key: int, counter: int, size: int) -> int:
+@routine()
+def draw_chunk(scratch: Floats, key: int, counter: int, size: int) -> int:
     """Put `size` <= CHUNK normals from position `counter` on in the float32[SCRATCH] `scratch`; return their start."""
     skip = counter & 1
     pairs = (size + skip + 2 * _GROUP - 1) // (2 * _GROUP) * _GROUP
@@ -75,9 +68,9 @@ def draw_chunk(scratch: np.ndarray, key: int, counter: int, size: int) -> int:
     for pair in range(pairs):
         hashes[pair] = _mix(state, salt)
         state += _GOLDEN
-    words = hashes.view(np.int32)
     for pair in range(pairs):
-        scratch[2 * pair], scratch[2 * pair + 1] = _box_muller(words[2 * pair], words[2 * pair + 1])
+        word = hashes[pair]
+        scratch[2 * pair], scratch[2 * pair + 1] = _box_muller(np.int32(word), np.int32(word >> np.uint64(32)))
     return skip
 
 

@@ -148,7 +148,7 @@ def test_adam_kernel_equals_torch():
         gradient = (rng.normal(size=77) * np.logspace(-5, 1, 77)).astype("f4")
         reference.grad = torch.tensor(gradient)
         adam.step()
-        adam_step(weights, gradient, mean, square, 0.01, 0.8, 0.99, 1e-3, step)
+        adam_step(weights, gradient, mean, square, weights.size, np.array([0.01, 0.8, 0.99, 1e-3]), step)
     np.testing.assert_allclose(weights, reference.detach(), atol=2e-6)
 
 

@@ -11,8 +11,9 @@ from numba import config
 from numba.core import cgutils
 from numba.extending import get_cython_function_address
 
-from sb3_lmc.common.jit import kernel, tuple_intrinsic
-from sb3_lmc.dqn._compiled.small_products import LANES, WIDE_COLUMNS, dot_product, wide_product
+from sb3_lmc.common.jit import tuple_intrinsic
+from sb3_lmc.common.routines import routine
+from sb3_lmc.dqn._compiled.small_products import LANES, WIDE_COLUMNS, Matrix, dot_product, wide_product
 
 # Kernels refer to the routine by name, since an address would not be valid in the next process's cache.
 _SYMBOL = "sb3_lmc_sgemm"
@@ -28,30 +29,18 @@ def _sgemm(builder: Any, *parts: Any) -> None:
     builder.call(cgutils.get_or_insert_function(builder.module, kind, _SYMBOL), pointers)
 
 
-_PLAIN, _TRANSPOSED = np.uint8(ord("N")), np.uint8(ord("T"))
-
-
-@kernel(_nrt=False)
-def blas_product(out: tuple, left: tuple, right: tuple, shape: tuple[int, int, int]) -> None:
-    m, k, n = np.int32(shape[0]), np.int32(shape[1]), np.int32(shape[2])
-    flip_left, flip_right = _TRANSPOSED if left[2] else _PLAIN, _TRANSPOSED if right[2] else _PLAIN
-    one, keep = np.float32(1), np.float32(out[2])
-    a, lda, b, ldb, c, ldc = right[0], np.int32(right[1]), left[0], np.int32(left[1]), out[0], np.int32(out[1])
-    # BLAS stores by columns, so it computes the transposed product.
-    _sgemm((flip_right, flip_left, n, m, k, one, a, lda, b, ldb, keep, c, ldc))
-
-
+_PLAIN, _TRANSPOSED, _ONE = np.uint8(ord("N")), np.uint8(ord("T")), np.float32(1)
 _FEATURES = binding.get_host_cpu_features()
 _FOR_THIS_CPU = config.ENABLE_AVX and config.CPU_NAME is None  # type: ignore[attr-defined]
 # Our products kept up with BLAS at the largest size timed, 2**22 multiplications. With AVX-512, BLAS has its own.
 _SMALL = 2**23 if _FOR_THIS_CPU and _FEATURES.get("avx2") and not _FEATURES.get("avx512f") else 0
 
 
-@kernel(_nrt=False)
-def matmul(out: tuple, left: tuple, right: tuple, shape: tuple[int, int, int]) -> None:
+@routine()
+def matmul(out: Matrix, left: Matrix, right: Matrix, shape: tuple[int, int, int]) -> None:
     """For `shape` (m, k, n): out (m, n) = left (m, k) @ right (k, n), all stored by rows.
 
-    Each matrix is (array that starts at its first entry, distance between stored rows, flag). The flag of `left` and
+    Each matrix is (its first entry, distance between stored rows, flag). The flag of `left` and
     `right` says that its transpose is what is stored. That of `out` says to add to what is there.
     """
     m, k, n = shape
@@ -61,4 +50,8 @@ def matmul(out: tuple, left: tuple, right: tuple, shape: tuple[int, int, int]) -
     elif small and right[2] and not left[2] and k >= LANES:
         dot_product(out, left, right, shape)
     else:
-        blas_product(out, left, right, shape)
+        flip_left, flip_right = _TRANSPOSED if left[2] else _PLAIN, _TRANSPOSED if right[2] else _PLAIN
+        lda, ldb, ldc, keep = np.int32(right[1]), np.int32(left[1]), np.int32(out[1]), np.float32(out[2])
+        rows, columns, depth = np.int32(n), np.int32(m), np.int32(k)
+        # BLAS stores by columns, so it computes the transposed product.
+        _sgemm((flip_right, flip_left, rows, columns, depth, _ONE, right[0], lda, left[0], ldb, keep, out[0], ldc))

@@ -4,106 +4,119 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_lmc.common.jit import kernel
+from sb3_lmc.common.routines import Floats, Integers, routine
 from sb3_lmc.dqn._compiled.blas import matmul
-from sb3_lmc.dqn._compiled.passes import Inputs, Layout, Pass, add_scaled, bias_gradient, clear, layer_gradient
+from sb3_lmc.dqn._compiled.passes import ONE, ZERO, Inputs, Layout, Pass, add_scaled, clear, layer_gradient
 from sb3_lmc.dqn.update_rule import SLOW_RATE
+
+_SLOW = np.float32(SLOW_RATE)
 
 
 class BoundedRoom(NamedTuple):
-    errors: np.ndarray  # (N, members) δ
-    reach: np.ndarray  # (N, members) Σ_k c_k |J_ik|
-    norms: np.ndarray  # (2, N * towers) L1 norms of each tower's inputs and deltas
-    ones: np.ndarray  # (the largest size,)
-    sizes: np.ndarray  # like `Pass.deltas`: their absolute values, then times `reach`
-    magnitudes: np.ndarray  # (layers, ...) the absolute values of each layer's inputs
-    numerator: np.ndarray  # like the weights. A sparse first layer uses only its first row of both.
-    denominator: np.ndarray
-    latest: np.ndarray  # (inputs,) the last entry of the batch at each sparse position, or -1
-    earlier: np.ndarray  # (N * K,) the entry before, at the same position
+    """Room for a step on up to N terms."""
+
+    errors: Floats  # (N, members) δ
+    reach: Floats  # (N, members) Σ_k c_k |J_ik|
+    of_inputs: Floats  # (N * towers,) L1 norms of each tower's inputs
+    of_deltas: Floats  # and of its deltas
+    ones: Floats  # (the largest size,)
+    sizes: Floats  # like `Pass.deltas`: their absolute values, then times `reach`
+    gathered: Floats  # the absolute values of `Pass.gathered`
+    outputs: Floats  # and of `Pass.outputs`
+    numerator: Floats  # like the weights. A sparse first layer uses only its first row of both.
+    denominator: Floats
+    latest: Integers  # (inputs,) the last entry of the batch at each sparse position, or -1
+    earlier: Integers  # (N * K,) the entry before, at the same position
 
 
-@kernel(_nrt=False)
-def _absolute(out: np.ndarray, source: np.ndarray, norms: np.ndarray, ones: np.ndarray, count: int, size: int) -> None:
+@routine()
+def _absolute(out: Floats, source: Floats, norms: Floats, ones: Floats, count: int, size: int) -> None:
     """Write the absolute values of `count` vectors of one size, and their sums."""
     for j in range(count * size):
         out[j] = abs(source[j])
     matmul((norms, count, False), (ones, size, False), (out, size, True), (1, size, count))
 
 
-@kernel(_nrt=False)
-def _descend(weights: np.ndarray, rate: np.float32, numerator: np.ndarray, denominator: np.ndarray, size: int) -> None:
+@routine()
+def _descend(weights: Floats, rate: np.float32, numerator: Floats, denominator: Floats, size: int) -> None:
     for j in range(size):
-        weights[j] -= np.float32(0) if denominator[j] == 0 else rate * numerator[j] / denominator[j]
+        above, below = rate * numerator[j], denominator[j]
+        weights[j] -= ZERO if below == ZERO else above / below
 
 
-@kernel(_nrt=False)
-def _sparse_layer(net: Layout, weights: np.ndarray, inputs: Inputs, room: Pass, own: BoundedRoom, n: int) -> None:
+@routine()
+def _sparse_layer(net: Layout, weights: Floats, inputs: Inputs, room: Pass, own: BoundedRoom, n: int) -> None:
     """Step the first layer's rows that the batch touches, one at a time."""
-    width, per_row, start = net.towers * net.sizes[1], inputs.positions.shape[1], net.weight_at[0]
+    width, per_row, start = net.towers * net.sizes[1], inputs.per_row, net.weight_at[0]
     for entry in range(n * per_row):
-        position = inputs.positions[room.rows[entry // per_row], entry % per_row]
+        position = inputs.positions[room.rows[entry // per_row] * per_row + entry % per_row]
         own.earlier[entry], own.latest[position] = own.latest[position], entry
-    numerator, denominator = own.numerator[start:], own.denominator[start:]
+    numerator, denominator = own.numerator + start, own.denominator + start
     for any_entry in range(n * per_row):
-        position = inputs.positions[room.rows[any_entry // per_row], any_entry % per_row]
+        position = inputs.positions[room.rows[any_entry // per_row] * per_row + any_entry % per_row]
         entry, own.latest[position] = own.latest[position], -1
         if entry >= 0:
             clear(numerator, width)
             clear(denominator, width)
             while entry >= 0:
                 i = entry // per_row
-                value = inputs.values[room.rows[i], entry % per_row]
+                value = inputs.values[room.rows[i] * per_row + entry % per_row]
                 if value != 0:
-                    add_scaled(numerator, value, room.deltas[0][i * width :], width)
-                    add_scaled(denominator, abs(value), own.sizes[0][i * width :], width)
+                    add_scaled(numerator, value, room.deltas + i * width, width)
+                    add_scaled(denominator, abs(value), own.sizes + i * width, width)
                 entry = own.earlier[entry]
-            _descend(weights[start + position * width :], np.float32(1), numerator, denominator, width)
+            _descend(weights + start + position * width, ONE, numerator, denominator, width)
 
 
-@kernel(_nrt=False)
-def bounded_step(net: Layout, weights: np.ndarray, inputs: Inputs, room: Pass, own: BoundedRoom, n: int) -> None:
-    """Step `weights`, given `own.errors` and the `room.deltas` of each row's chosen Q-values."""
-    layers, members, slow, one = len(net.weight_at), room.q.shape[1], np.float32(SLOW_RATE), np.float32(1)
-    sparse, per_member = inputs.positions.shape[1] > 0, net.towers // members
-    for i in range(n):
-        clear(own.reach[i], members)
-    for layer in range(layers):
-        fan_in, units = net.sizes[layer], net.sizes[layer + 1]
-        of_inputs, of_deltas = own.norms[0], own.norms[1]
-        _absolute(own.sizes[layer], room.deltas[layer], of_deltas, own.ones, n * net.towers, units)
+@routine()
+def _find_reach(net: Layout, inputs: Inputs, room: Pass, own: BoundedRoom, n: int) -> None:
+    """Fill `own.reach`, and the absolute values of each layer's inputs and deltas."""
+    members, per_member, of_inputs = net.members, net.towers // net.members, own.of_inputs
+    clear(own.reach, n * members)
+    for layer in range(net.layers):
+        fan_in, units, at = net.sizes[layer], net.sizes[layer + 1], layer * room.stride
+        _absolute(own.sizes + at, room.deltas + at, own.of_deltas, own.ones, n * net.towers, units)
         if layer > 0:
-            _absolute(own.magnitudes[layer], room.outputs[layer - 1], of_inputs, own.ones, n * net.towers, fan_in)
-        elif not sparse:
-            _absolute(own.magnitudes[0], room.gathered, of_inputs, own.ones, n, fan_in)
+            at -= room.stride
+            _absolute(own.outputs + at, room.outputs + at, of_inputs, own.ones, n * net.towers, fan_in)
+        elif inputs.dense:
+            _absolute(own.gathered, room.gathered, of_inputs, own.ones, n, fan_in)
         else:
             for i in range(n):
-                of_inputs[i] = 0
-                for value in inputs.values[room.rows[i]]:
-                    of_inputs[i] += abs(value)
+                of_inputs[i] = ZERO
+                for k in range(inputs.per_row):
+                    of_inputs[i] += abs(inputs.values[room.rows[i] * inputs.per_row + k])
         for i in range(n):
-            for m in range(members):
-                for t in range((i * members + m) * per_member, (i * members + m + 1) * per_member):
-                    own.reach[i, m] += of_deltas[t] * (slow + (slow * of_inputs[t] if layer else of_inputs[i]))
+            for term in range(i * members, (i + 1) * members):
+                for t in range(term * per_member, (term + 1) * per_member):
+                    own.reach[term] += own.of_deltas[t] * (_SLOW + (_SLOW * of_inputs[t] if layer else of_inputs[i]))
 
-    for layer in range(layers):
-        fan_in, width = net.sizes[layer], net.towers * net.sizes[layer + 1]
-        delta, size, span = room.deltas[layer], own.sizes[layer], width // members
-        for i in range(n):
-            for m in range(members):
-                at, error, reach = (i * members + m) * span, own.errors[i, m], own.reach[i, m]
-                own_delta, own_size = delta[at:], size[at:]
-                for j in range(span):
-                    own_delta[j] *= error
-                    own_size[j] *= reach
-        bias_gradient(net, layer, delta, n, own.numerator)
-        bias_gradient(net, layer, size, n, own.denominator)
+
+@routine()
+def bounded_step(net: Layout, weights: Floats, inputs: Inputs, room: Pass, own: BoundedRoom, n: int) -> None:
+    """Step `weights`, given `own.errors` and the `room.deltas` of each row's chosen Q-values."""
+    _find_reach(net, inputs, room, own, n)
+    below, magnitudes = (room.gathered, own.gathered) if inputs.dense else (inputs.dense, inputs.dense)
+    for layer in range(net.layers):
+        fan_in, width, start = net.sizes[layer], net.towers * net.sizes[layer + 1], layer * room.stride
+        delta, size, span = room.deltas + start, own.sizes + start, width // net.members
+        for term in range(n * net.members):
+            own_delta, own_size, error, reach = (
+                delta + term * span,
+                size + term * span,
+                own.errors[term],
+                own.reach[term],
+            )
+            for j in range(span):
+                own_delta[j] *= error
+                own_size[j] *= reach
+        layer_gradient(net, layer, below, delta, n, own.numerator)
+        layer_gradient(net, layer, magnitudes, size, n, own.denominator)
         at = net.bias_at[layer]
-        _descend(weights[at:], slow, own.numerator[at:], own.denominator[at:], width)
-        if layer == 0 and sparse:
-            _sparse_layer(net, weights, inputs, room, own, n)
-        else:
-            layer_gradient(net, layer, room.outputs[layer - 1] if layer else room.gathered, delta, n, own.numerator)
-            layer_gradient(net, layer, own.magnitudes[layer], size, n, own.denominator)
+        _descend(weights + at, _SLOW, own.numerator + at, own.denominator + at, width)
+        if below:
             at = net.weight_at[layer]
-            _descend(weights[at:], slow if layer else one, own.numerator[at:], own.denominator[at:], fan_in * width)
+            _descend(weights + at, _SLOW if layer else ONE, own.numerator + at, own.denominator + at, fan_in * width)
+        else:
+            _sparse_layer(net, weights, inputs, room, own, n)
+        below, magnitudes = room.outputs + start, own.outputs + start

@@ -1,23 +1,31 @@
 """The forward and backward passes of `Towers`, and of SB3's MLP as a single tower, on flat weights.
 
-No kernel of this learner allocates or uses fast math. Each must round in the same way whether it was just compiled or
-read from the cache, or a resumed run would drift from an unbroken one.
+Each option has a routine of its own, so that a run compiles only what it uses. The shapes in comments are those of the
+arrays that the pointers lead to.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from sb3_lmc.common.jit import kernel
+from sb3_lmc.common.jit import FAST_MATH
+from sb3_lmc.common.routines import Flags, Floats, Integers, routine
 from sb3_lmc.dqn._compiled.blas import matmul
-from sb3_lmc.dqn._compiled.small_products import inner_product
+from sb3_lmc.dqn._compiled.sparse_rows import sum_rows
+
+ZERO, ONE = np.float32(0), np.float32(1)
 
 
 class Layout(NamedTuple):
-    sizes: np.ndarray  # (layers + 1,) the input size, then each layer's units in one tower
-    weight_at: np.ndarray  # (layers,) where each weight starts in the flat vector
-    bias_at: np.ndarray
+    """A network's shape, and where its layers are in the flat weights."""
+
+    sizes: Integers  # (layers + 1,) the input size, then each layer's units in one tower
+    weight_at: Integers  # (layers,)
+    bias_at: Integers
+    layers: int
     towers: int
+    members: int
+    actions: int
     dueling: bool
     tanh: bool
     input_major: bool  # the first weight is (inputs, units) as in `Towers`, not (units, inputs) as in `nn.Linear`
@@ -25,227 +33,271 @@ class Layout(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """R inputs: dense if `positions` has no columns, else sparse."""
+    """R inputs: `dense`, or else sparse with K entries each."""
 
-    dense: np.ndarray  # (R, inputs)
-    positions: np.ndarray  # (R, K)
-    values: np.ndarray  # (R, K)
+    rows: int  # R
+    dense: Floats  # (R, inputs)
+    positions: Integers = None  # (R, K)
+    values: Floats = None  # (R, K)
+    per_row: int = 0  # K
 
 
 class Pass(NamedTuple):
     """Room for one pass over up to N inputs. A layer's entries are stored as (n, towers * units), flat."""
 
-    rows: np.ndarray  # (N,) which inputs
-    gathered: np.ndarray  # (N * inputs,) their dense form
-    outputs: np.ndarray  # (layers, N * widest), after the activation
-    deltas: np.ndarray  # (layers, N * widest), derivatives by the outputs before the activation
-    q: np.ndarray  # (N, members, actions)
-    normalised: np.ndarray  # like `outputs`, after the layer norm and before the activation
-    gains: np.ndarray  # (layers, N * towers), the reciprocal of each deviation that the layer norm divided by
+    capacity: int  # N
+    stride: int  # N * the widest layer
+    rows: Integers  # (N,) which inputs
+    gathered: Floats  # (N, inputs) their dense form
+    outputs: Floats  # (layers, stride), after the activation
+    deltas: Floats  # (layers, stride), derivatives by the outputs before the activation
+    q: Floats  # (N, members, actions)
+    normalised: Floats  # like `outputs`, after the layer norm and before the activation
+    gains: Floats  # (layers, N * towers), the reciprocal of each deviation that the layer norm divided by
 
 
-@kernel(_nrt=False, forceinline=True)
-def copy(out: np.ndarray, source: np.ndarray, size: int) -> None:
+@routine()
+def copy(out: Floats, source: Floats, size: int) -> None:
+    """out = source"""
     for j in range(size):
         out[j] = source[j]
 
 
-@kernel(_nrt=False, forceinline=True)
-def add_scaled(out: np.ndarray, scale: np.float32, source: np.ndarray, size: int) -> None:
+@routine()
+def add_scaled(out: Floats, scale: np.float32, source: Floats, size: int) -> None:
+    """out += scale * source"""
     for j in range(size):
         out[j] += scale * source[j]
 
 
-@kernel(_nrt=False, forceinline=True)
-def clear(out: np.ndarray, size: int) -> None:
+@routine()
+def clear(out: Floats, size: int) -> None:
+    """out = 0"""
     for j in range(size):
-        out[j] = 0
+        out[j] = ZERO
 
 
-@kernel(_nrt=False)
-def _normalise(out: np.ndarray, kept: np.ndarray, gains: np.ndarray, count: int, size: int) -> None:
+@routine(fastmath=FAST_MATH)
+def _normalise(out: Floats, kept: Floats, gains: Floats, count: int, size: int) -> None:
     """Give each of `count` vectors mean 0 and variance 1, as torch's `layer_norm` does, and copy them into `kept`."""
     share = np.float32(1 / size)
     for i in range(count):
-        row, own = out[i * size :], kept[i * size :]
+        row, own, mean, square = out + i * size, kept + i * size, ZERO, ZERO
         for j in range(size):
-            own[j] = share
-        mean = inner_product(row, own, size)
+            mean += row[j]
+        mean *= share
         for j in range(size):
-            row[j] -= mean
-        gains[i] = gain = np.float32(1) / np.sqrt(inner_product(row, row, size) * share + np.float32(1e-5))
+            square += (row[j] - mean) * (row[j] - mean)
+        gains[i] = gain = ONE / np.sqrt(square * share + np.float32(1e-5))
         for j in range(size):
-            row[j] *= gain
-        copy(own, row, size)
+            row[j] = own[j] = (row[j] - mean) * gain
 
 
-@kernel(_nrt=False)
-def _through_norm(
-    delta: np.ndarray, kept: np.ndarray, gains: np.ndarray, spare: np.ndarray, count: int, size: int
-) -> None:
-    """Turn derivatives by the normalised vectors into those by the raw ones. `spare` is room for one vector."""
+@routine(fastmath=FAST_MATH)
+def _through_norm(delta: Floats, kept: Floats, gains: Floats, count: int, size: int) -> None:
+    """Turn derivatives by the normalised vectors into those by the raw ones."""
     share = np.float32(1 / size)
-    for j in range(size):
-        spare[j] = share
     for i in range(count):
-        row, own, gain = delta[i * size :], kept[i * size :], gains[i]
-        mean, along = inner_product(row, spare, size), inner_product(row, own, size) * share
+        row, own, gain, mean, along = delta + i * size, kept + i * size, gains[i], ZERO, ZERO
+        for j in range(size):
+            mean += row[j]
+            along += row[j] * own[j]
+        mean, along = mean * share, along * share
         for j in range(size):
             row[j] = gain * (row[j] - mean - along * own[j])
 
 
-@kernel(_nrt=False)
-def forward(net: Layout, weights: np.ndarray, inputs: Inputs, room: Pass, n: int) -> None:
+@routine()
+def _tanh(out: Floats, size: int) -> None:
+    for j in range(size):
+        out[j] = np.tanh(out[j])
+
+
+@routine()
+def _through_tanh(delta: Floats, output: Floats, size: int) -> None:
+    for j in range(size):
+        delta[j] *= ONE - output[j] * output[j]
+
+
+@routine()
+def _duel(q: Floats, last: Floats, count: int, actions: int) -> None:
+    """Q from `count` rows of advantages that each end with the state's value."""
+    for i in range(count):
+        own, total = last + i * (actions + 1), ZERO
+        for a in range(actions):
+            total += own[a]
+        shift = own[actions] - total / np.float32(actions)
+        for a in range(actions):
+            q[i * actions + a] = own[a] + shift
+
+
+@routine()
+def _through_duel(last: Floats, q: Floats, count: int, actions: int) -> None:
+    for i in range(count):
+        own, slopes, total = last + i * (actions + 1), q + i * actions, ZERO
+        for a in range(actions):
+            total += slopes[a]
+        own[actions], mean = total, total / np.float32(actions)
+        for a in range(actions):
+            own[a] = slopes[a] - mean
+
+
+@routine()
+def _add_sparse(net: Layout, weight: Floats, inputs: Inputs, room: Pass, n: int) -> None:
+    """Add the first layer's product with sparse inputs to its outputs."""
+    fan_in, width, per_row = net.sizes[0], net.towers * net.sizes[1], inputs.per_row
+    for i in range(n):
+        out, start = room.outputs + i * width, room.rows[i] * per_row
+        positions, values = inputs.positions + start, inputs.values + start
+        if net.input_major:
+            sum_rows(out, weight, width, positions, values, per_row)
+            continue
+        for k in range(per_row):
+            column, value = weight + positions[k], values[k]
+            for j in range(width if value != 0 else 0):
+                out[j] += value * column[j * fan_in]
+
+
+@routine()
+def forward(net: Layout, weights: Floats, inputs: Inputs, room: Pass, n: int) -> None:
     """Fill `room.outputs` and `room.q` for the first n of `room.rows`."""
-    layers, zero = len(net.weight_at), np.float32(0)
-    for layer in range(layers):
+    out, towers = room.outputs, net.towers
+    for layer in range(net.layers):
         fan_in, units = net.sizes[layer], net.sizes[layer + 1]
-        width, out, weight = net.towers * units, room.outputs[layer], weights[net.weight_at[layer] :]
+        below, out = out, room.outputs + layer * room.stride
+        width, weight, bias = towers * units, weights + net.weight_at[layer], weights + net.bias_at[layer]
         for i in range(n):
-            copy(out[i * width :], weights[net.bias_at[layer] :], width)
+            copy(out + i * width, bias, width)
         if layer > 0:
-            for t in range(net.towers):
-                below = (room.outputs[layer - 1][t * fan_in :], net.towers * fan_in, False)
-                own = (weight[t * units * fan_in :], fan_in, True)
-                matmul((out[t * units :], width, True), below, own, (n, fan_in, units))
-        elif inputs.positions.shape[1] == 0:
+            for t in range(towers):
+                own_inputs, own = (
+                    (below + t * fan_in, towers * fan_in, False),
+                    (weight + t * units * fan_in, fan_in, True),
+                )
+                matmul((out + t * units, width, True), own_inputs, own, (n, fan_in, units))
+        elif inputs.dense:
             for i in range(n):
-                copy(room.gathered[i * fan_in :], inputs.dense[room.rows[i]], fan_in)
-            own = (weight, width if net.input_major else fan_in, not net.input_major)
-            matmul((out, width, True), (room.gathered, fan_in, False), own, (n, fan_in, width))
+                copy(room.gathered + i * fan_in, inputs.dense + room.rows[i] * fan_in, fan_in)
+            first = (weight, width if net.input_major else fan_in, not net.input_major)
+            matmul((out, width, True), (room.gathered, fan_in, False), first, (n, fan_in, width))
         else:
-            for i in range(n):
-                for k in range(inputs.positions.shape[1]):
-                    position, value = inputs.positions[room.rows[i], k], inputs.values[room.rows[i], k]
-                    if value != 0 and net.input_major:
-                        add_scaled(out[i * width :], value, weight[position * width :], width)
-                    elif value != 0:
-                        for j in range(width):
-                            out[i * width + j] += value * weight[j * fan_in + position]
-        if layer < layers - 1 and net.layer_norm:
-            _normalise(out, room.normalised[layer], room.gains[layer], n * net.towers, units)
-        if layer < layers - 1 and net.tanh:
-            for j in range(n * width):
-                out[j] = np.tanh(out[j])
-        elif layer < layers - 1:
-            for j in range(n * width):
-                out[j] = zero if out[j] < 0 else out[j]  # NaN passes, so that divergence is seen
-
-    members, actions = room.q.shape[1:]
-    last, columns = room.outputs[layers - 1], actions + net.dueling
-    for i in range(n):
-        for m in range(members):
-            own_outputs, shift = last[(i * members + m) * columns :], zero
-            if net.dueling:
-                for a in range(actions):
-                    shift += own_outputs[a]
-                shift = own_outputs[actions] - shift / np.float32(actions)
-            for a in range(actions):
-                room.q[i, m, a] = own_outputs[a] + shift
-
-
-@kernel(_nrt=False)
-def backward(net: Layout, weights: np.ndarray, room: Pass, n: int) -> None:
-    """Fill `room.deltas`, given the derivatives by Q in `room.q`."""
-    layers, zero, one = len(net.weight_at), np.float32(0), np.float32(1)
-    members, actions = room.q.shape[1:]
-    last, columns = room.deltas[layers - 1], actions + net.dueling
-    for i in range(n):
-        for m in range(members):
-            own_deltas, total = last[(i * members + m) * columns :], zero
-            if net.dueling:
-                for a in range(actions):
-                    total += room.q[i, m, a]
-                own_deltas[actions] = total
-            for a in range(actions):
-                own_deltas[a] = room.q[i, m, a] - total / np.float32(actions)
-
-    for layer in range(layers - 1, 0, -1):
-        fan_in, units = net.sizes[layer], net.sizes[layer + 1]
-        delta, output, weight = room.deltas[layer - 1], room.outputs[layer - 1], weights[net.weight_at[layer] :]
-        for t in range(net.towers):
-            above = (room.deltas[layer][t * units :], net.towers * units, False)
-            own = (weight[t * units * fan_in :], fan_in, False)
-            matmul((delta[t * fan_in :], net.towers * fan_in, False), above, own, (n, units, fan_in))
+            _add_sparse(net, weight, inputs, room, n)
+        if layer == net.layers - 1:
+            break
+        if net.layer_norm:
+            gains = room.gains + layer * room.capacity * towers
+            _normalise(out, room.normalised + layer * room.stride, gains, n * towers, units)
         if net.tanh:
-            for j in range(n * net.towers * fan_in):
-                delta[j] *= one - output[j] * output[j]
+            _tanh(out, n * width)
         else:
-            for j in range(n * net.towers * fan_in):
-                delta[j] = delta[j] if output[j] > 0 else zero
-        if net.layer_norm:  # The last layer is not normalised, so its room is spare.
-            kept, spare = room.normalised[layer - 1], room.normalised[layers - 1]
-            _through_norm(delta, kept, room.gains[layer - 1], spare, n * net.towers, fan_in)
+            for j in range(n * width):
+                out[j] = ZERO if out[j] < ZERO else out[j]  # NaN passes, so that divergence is seen
+    if net.dueling:
+        _duel(room.q, out, n * net.members, net.actions)
+    else:
+        copy(room.q, out, n * net.members * net.actions)
 
 
-@kernel(_nrt=False)
-def layer_gradient(net: Layout, layer: int, below: np.ndarray, delta: np.ndarray, n: int, out: np.ndarray) -> None:
-    """Write the sum over n rows of `below` times `delta`, for one layer's weight, into the flat `out`."""
+@routine()
+def backward(net: Layout, weights: Floats, room: Pass, n: int) -> None:
+    """Fill `room.deltas`, given the derivatives by Q in `room.q`."""
+    delta, towers = room.deltas + (net.layers - 1) * room.stride, net.towers
+    if net.dueling:
+        _through_duel(delta, room.q, n * net.members, net.actions)
+    else:
+        copy(delta, room.q, n * net.members * net.actions)
+    for layer in range(net.layers - 1, 0, -1):
+        fan_in, units, at = net.sizes[layer], net.sizes[layer + 1], (layer - 1) * room.stride
+        above, delta, output, weight = delta, room.deltas + at, room.outputs + at, weights + net.weight_at[layer]
+        for t in range(towers):
+            own_deltas, own = (above + t * units, towers * units, False), (weight + t * units * fan_in, fan_in, False)
+            matmul((delta + t * fan_in, towers * fan_in, False), own_deltas, own, (n, units, fan_in))
+        if net.tanh:
+            _through_tanh(delta, output, n * towers * fan_in)
+        else:
+            for j in range(n * towers * fan_in):
+                slope = delta[j]
+                delta[j] = slope if output[j] > ZERO else ZERO
+        if net.layer_norm:
+            gains = room.gains + (layer - 1) * room.capacity * towers
+            _through_norm(delta, room.normalised + at, gains, n * towers, fan_in)
+
+
+@routine()
+def layer_gradient(net: Layout, layer: int, below: Floats, delta: Floats, n: int, out: Floats) -> None:
+    """Write one layer's part of the flat `out`: the sums over n rows of `delta`, and of `below` times `delta`.
+
+    Without `below`, the weight's part is left alone.
+    """
     fan_in, units = net.sizes[layer], net.sizes[layer + 1]
-    width, weight = net.towers * units, out[net.weight_at[layer] :]
+    width, weight, bias = net.towers * units, out + net.weight_at[layer], out + net.bias_at[layer]
+    clear(bias, width)
+    for i in range(n):
+        add_scaled(bias, ONE, delta + i * width, width)
+    if not below:
+        return
     if layer == 0 and net.input_major:
         matmul((weight, width, False), (below, fan_in, True), (delta, width, False), (fan_in, n, width))
     else:
         for t in range(net.towers):
-            own_inputs = (below[t * fan_in :], net.towers * fan_in, False)
-            own = (weight[t * units * fan_in :], fan_in, False)
-            matmul(own, (delta[t * units :], width, True), own_inputs, (units, n, fan_in))
+            own_inputs, own = (
+                (below + t * fan_in, net.towers * fan_in, False),
+                (weight + t * units * fan_in, fan_in, False),
+            )
+            matmul(own, (delta + t * units, width, True), own_inputs, (units, n, fan_in))
 
 
-@kernel(_nrt=False)
-def bias_gradient(net: Layout, layer: int, delta: np.ndarray, n: int, out: np.ndarray) -> None:
-    width, bias = net.towers * net.sizes[layer + 1], out[net.bias_at[layer] :]
-    clear(bias, width)
-    for i in range(n):
-        add_scaled(bias, np.float32(1), delta[i * width :], width)
+@routine()
+def sparse_gradient(net: Layout, inputs: Inputs, room: Pass, n: int, out: Floats, live: Flags) -> None:
+    """Write the first weight's part of the flat `out`, for sparse inputs.
 
-
-@kernel(_nrt=False)
-def gradient(net: Layout, inputs: Inputs, room: Pass, n: int, out: np.ndarray) -> None:
-    """Write the gradient by every weight and bias into the flat `out`, after `backward`."""
-    for layer in range(len(net.weight_at)):
-        delta = room.deltas[layer]
-        bias_gradient(net, layer, delta, n, out)
-        if layer > 0 or inputs.positions.shape[1] == 0:
-            layer_gradient(net, layer, room.outputs[layer - 1] if layer else room.gathered, delta, n, out)
-            continue
-        fan_in, width, weight = net.sizes[0], net.towers * net.sizes[1], out[net.weight_at[0] :]
+    :param live: If given, the rows of that part that may be other than 0. It gains those that the inputs touch.
+    """
+    fan_in, width, weight = net.sizes[0], net.towers * net.sizes[1], out + net.weight_at[0]
+    if live:
+        for row in range(fan_in):
+            if live[row]:
+                clear(weight + row * width, width)
+    else:
         clear(weight, fan_in * width)
-        for i in range(n):
-            for k in range(inputs.positions.shape[1]):
-                position, value = inputs.positions[room.rows[i], k], inputs.values[room.rows[i], k]
-                if value != 0 and net.input_major:
-                    add_scaled(weight[position * width :], value, delta[i * width :], width)
-                elif value != 0:
-                    for j in range(width):
-                        weight[j * fan_in + position] += value * delta[i * width + j]
+    for i in range(n):
+        delta, start = room.deltas + i * width, room.rows[i] * inputs.per_row
+        for k in range(start, start + inputs.per_row):
+            position, value = inputs.positions[k], inputs.values[k]
+            if value != 0 and net.input_major:
+                add_scaled(weight + position * width, value, delta, width)
+                if live:
+                    live[position] = True
+            elif value != 0:
+                for j in range(width):
+                    weight[j * fan_in + position] += value * delta[j]
 
 
-@kernel(_nrt=False)
-def add_noise(net: Layout, weights: np.ndarray, noise: np.ndarray, products: np.ndarray, out: np.ndarray) -> None:
-    """NoisyNet's map to effective weights: out = mean + spread * products, for `weights` = [means, spreads]."""
-    for layer in range(len(net.weight_at)):
+@routine()
+def add_noise(net: Layout, weights: Floats, noise: Floats, products: Floats, out: Floats, size: int) -> None:
+    """NoisyNet's map to `size` effective weights: out = mean + spread * products, for `weights` = [means, spreads]."""
+    for layer in range(net.layers):
         fan_in, units = net.sizes[layer], net.sizes[layer + 1]
-        of_inputs, of_units, noise = noise[:fan_in], noise[fan_in : fan_in + units], noise[fan_in + units :]
-        slow, fast = (of_units, of_inputs) if layer else (of_inputs, of_units)
-        for i in range(len(slow)):
-            row, factor = products[net.weight_at[layer] + i * len(fast) :], slow[i]
-            for j in range(len(fast)):
+        of_inputs, of_units, noise = noise, noise + fan_in, noise + fan_in + units
+        slow, rows, fast, columns = (
+            (of_units, units, of_inputs, fan_in) if layer else (of_inputs, fan_in, of_units, units)
+        )
+        for i in range(rows):
+            row, factor = products + net.weight_at[layer] + i * columns, slow[i]
+            for j in range(columns):
                 row[j] = factor * fast[j]
-        copy(products[net.bias_at[layer] :], of_units, units)
-    spreads = weights[len(out) :]
-    for j in range(len(out)):
-        out[j] = weights[j] + spreads[j] * products[j]
+        copy(products + net.bias_at[layer], of_units, units)
+    for j in range(size):
+        out[j] = weights[j] + weights[size + j] * products[j]
 
 
-@kernel(_nrt=False)
-def all_values(net: Layout, weights: np.ndarray, inputs: Inputs, room: Pass, out: np.ndarray) -> None:
+@routine()
+def all_values(net: Layout, weights: Floats, inputs: Inputs, room: Pass, out: Floats) -> None:
     """Write the Q-values of every input into `out`, which is (R, members, actions)."""
-    for start in range(0, len(out), len(room.rows)):
-        n = min(len(room.rows), len(out) - start)
+    each = net.members * net.actions
+    for start in range(0, inputs.rows, room.capacity):
+        n = room.capacity if start + room.capacity < inputs.rows else inputs.rows - start
         for i in range(n):
             room.rows[i] = start + i
         forward(net, weights, inputs, room, n)
-        for i in range(n):
-            for m in range(room.q.shape[1]):
-                copy(out[start + i, m], room.q[i, m], room.q.shape[2])
+        copy(out + start * each, room.q, n * each)

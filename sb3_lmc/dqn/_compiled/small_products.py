@@ -6,12 +6,14 @@ A block that would cross the matrix's edge repeats the last row or column, so th
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from sb3_lmc.common.jit import kernel, tuple_intrinsic
-from sb3_lmc.optim._intrinsics import stack_array
+from sb3_lmc.common.jit import tuple_intrinsic
+from sb3_lmc.common.routines import Floats, routine
+
+# The first entry, the distance between stored rows, and a flag that `blas.matmul` explains.
+Matrix = tuple[Floats, int, bool]
 
 LANES = 8
 # Each kind of block keeps its sums in 12 of the 16 registers.
@@ -113,46 +115,25 @@ def _dot_block(builder: Any, *parts: Any) -> None:
         builder.store(value, place)
 
 
-@kernel(_nrt=False)
-def wide_product(out: tuple, left: tuple, right: tuple, shape: tuple[int, int, int]) -> None:
+@routine()
+def wide_product(out: Matrix, left: Matrix, right: Matrix, shape: tuple[int, int, int]) -> None:
     """`matmul` for a plain `right` with n >= WIDE_COLUMNS. To add to `out`, n must be a multiple of that."""
     m, k, n = shape
     row_stride, step = (1, left[1]) if left[2] else (left[1], 1)
     for start in range(0, n, WIDE_COLUMNS):
         j = min(start, n - WIDE_COLUMNS)
         for i in range(0, m, _WIDE_ROWS):
-            place, rows = out[0][i * out[1] + j :], left[0][i * row_stride :]
-            _wide_block((place, out[1], out[2], rows, row_stride, step, right[0][j:], right[1], m - i, k))
+            place, rows = out[0] + i * out[1] + j, left[0] + i * row_stride
+            _wide_block((place, out[1], out[2], rows, row_stride, step, right[0] + j, right[1], m - i, k))
 
 
-@kernel(_nrt=False)
-def dot_product(out: tuple, left: tuple, right: tuple, shape: tuple[int, int, int]) -> None:
+@routine()
+def dot_product(out: Matrix, left: Matrix, right: Matrix, shape: tuple[int, int, int]) -> None:
     """`matmul` for a plain `left` and a transposed `right`, with k >= LANES."""
     m, k, n = shape
     odd = (k - 1) % LANES + 1
     for j in range(0, n, _DOT_COLUMNS):
-        columns = right[0][j * right[1] :]
+        columns = right[0] + j * right[1]
         for i in range(0, m, _DOT_ROWS):
-            place, rows = out[0][i * out[1] + j :], left[0][i * left[1] :]
+            place, rows = out[0] + i * out[1] + j, left[0] + i * left[1]
             _dot_block((place, out[1], out[2], rows, left[1], columns, right[1], m - i, n - j, odd, (k - odd) // LANES))
-
-
-@tuple_intrinsic
-def _lane_sums(builder: Any, out: Any, left: Any, right: Any, groups: Any) -> None:
-    code = _Writer(builder)
-    total = cgutils.alloca_once_value(builder, _ZEROS)
-    with cgutils.for_range(builder, groups) as loop:
-        code.add_product(total, *(code.load(code.at(vector, loop.index, LANES)) for vector in (left, right)))
-    code.store(builder.load(total), out)
-
-
-@kernel(_nrt=False)
-def inner_product(left: np.ndarray, right: np.ndarray, size: int) -> np.float32:
-    """The sum of `size` products, in a fixed order that still uses vector registers."""
-    lanes, total = stack_array(LANES, np.float32), np.float32(0)
-    _lane_sums((lanes, left, right, size // LANES))
-    for j in range(size // LANES * LANES, size):
-        total += left[j] * right[j]
-    for j in range(LANES):
-        total += lanes[j]
-    return total

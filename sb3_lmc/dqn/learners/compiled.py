@@ -13,27 +13,22 @@ from torch import Tensor, nn
 
 from sb3_lmc.buffers.batches import Batches
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.common.jit import with_fixed_types
 from sb3_lmc.dqn._compiled.bounded import BoundedRoom
 from sb3_lmc.dqn._compiled.passes import Inputs, Layout, Pass, add_noise, all_values
-from sb3_lmc.dqn._compiled.updates import Cache, Data, Memory, Step, run_updates
+from sb3_lmc.dqn._compiled.steps import Memory, Step
+from sb3_lmc.dqn._compiled.updates import Cache, Data, run_updates
 from sb3_lmc.dqn.learners.reference import TorchLearner
 from sb3_lmc.dqn.policies import QNetwork
 from sb3_lmc.dqn.towers import Towers
 from sb3_lmc.dqn.update_rule import UpdateRule
 
 _STATE = ("exp_avg", "exp_avg_sq", "momentum")
-_all_values, _run_updates = with_fixed_types(all_values), with_fixed_types(run_updates)
 
 
 def _floats(*shape: int) -> np.ndarray:
     """Zeros that start at a cache line. BLAS may round differently at another alignment, and is slower."""
     room = np.zeros(math.prod(shape) + 16, np.float32)
     return room[-room.ctypes.data % 64 // 4 :][: math.prod(shape)].reshape(shape)
-
-
-_NO_DENSE, _NO_POSITIONS, _NO_MASKS = _floats(0, 0), np.zeros((0, 0), np.int64), np.zeros((0, 0, 0, 0), bool)
-_NO_CUBE, _NO_SUMS = _floats(0, 0, 0), np.zeros(0)
 
 
 def _flatten(tensors: Sequence[Tensor]) -> np.ndarray:
@@ -62,17 +57,18 @@ def _layout(network: QNetwork) -> Layout:
     starts = np.cumsum([0, *(parameter.numel() for parameter in head.parameters())])
     start_of = dict(zip(head.parameters(), starts, strict=False))
     weight_at, bias_at = (np.array([start_of[tensor] for tensor in tensors]) for tensors in (weights, biases))
-    tanh = network.activation_fn is nn.Tanh
-    return Layout(
-        np.array(sizes),
-        weight_at,
-        bias_at,
-        towers,
+    shape = (len(weights), towers, network.head.members, int(network.action_space.n))
+    options = (
         network.head.dueling,
-        tanh,
+        network.activation_fn is nn.Tanh,
         isinstance(head, Towers),
         network.head.layer_norm,
     )
+    return Layout(np.array(sizes), weight_at, bias_at, *shape, *options)
+
+
+def _sparse(positions: np.ndarray, values: np.ndarray) -> Inputs:
+    return Inputs(len(positions), None, positions, values, positions.shape[1])
 
 
 class CompiledLearner:
@@ -80,6 +76,7 @@ class CompiledLearner:
 
     It follows edits in place. After any other change to the policy or its optimizer, make a new one.
 
+    :param policy: Its networks' weights and its optimizer's state become views of flat arrays.
     :param bounded: Take the bounded step, which needs none of the optimizer's state: up to three times the weights.
     """
 
@@ -88,7 +85,7 @@ class CompiledLearner:
         self.net = _layout(self.network)
         self.grid = self.code.grid.numpy() if self.network.head.tiles else None
         self.reading = (self.code.layout.numpy(), self.code.reading.numpy()) if self.network.head.codes else None
-        self.q_shape = (self.network.head.members, int(self.network.action_space.n))
+        self.q_shape, self.features = (self.net.members, self.net.actions), self.network.features_dim
         self.prior_scale = np.float32(self.network.head.prior_network_scale)
         space = policy.observation_space
         self.plain_vectors = isinstance(space, spaces.Box | spaces.MultiBinary) and not is_image_space(space)
@@ -96,7 +93,7 @@ class CompiledLearner:
         self.first_state = int(space.start) if isinstance(space, spaces.Discrete) else None
         self.acting_room = self._pass(32)
         self.room_for = (0, 0)
-        self.norms = np.zeros(1 if self.network.head.shared_torso else self.network.head.members)
+        self.totals = np.zeros(2)
         self.noise_size = getattr(self.network.q_net, "noise_size", 0)
         self.has_state = not bounded
         self._bind()
@@ -115,85 +112,109 @@ class CompiledLearner:
         weights, self.prior, self.adam_steps = _flatten(parameters), _flatten(priors), flat["step"]
         means = len(weights) // 2 if self.network.head.sigma is not None else 0
         scratch = (_floats(len(weights) + 1), _floats(means), _floats(means))  # the gradient ends with its norm
-        self.memory = Memory(weights, _flatten(targets), flat[_STATE[0]], flat[_STATE[1]], flat[_STATE[2]], *scratch)
+        norms = np.zeros(self.net.members) if self.net.members > 1 and not self.network.head.shared_torso else None
+        mean, square, momentum = (flat[name] for name in _STATE)
+        self.memory = Memory(weights, _flatten(targets), mean, square, momentum, *scratch, norms, len(weights))
+        self.first_tensors = [parameters[0], *(states[0][name] for name in _STATE[:2] if name in names)]
+        self.live = (
+            np.zeros(self.net.sizes[0], bool) if self.code is not None and self.net.input_major and not means else None
+        )
+        self.live_versions: list[int] = []
 
     def state_dict(self) -> dict[str, Any]:
+        """The state of the policy and of its optimizer."""
         return TorchLearner(self.policy).state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """:param state: What `state_dict` gave, of either learner."""
         TorchLearner(self.policy).load_state_dict(state)
         self._bind()
 
     def _pass(self, rows: int) -> Pass:
-        layers, widest = len(self.net.weight_at), self.net.towers * int(self.net.sizes[1:].max())
+        layers, stride = self.net.layers, rows * self.net.towers * int(self.net.sizes[1:].max())
         gathered = _floats(0 if self.code is not None else rows * int(self.net.sizes[0]))
-        outputs, deltas = _floats(layers, rows * widest), _floats(layers, rows * widest)
-        normalised = _floats(layers, rows * widest * self.net.layer_norm), _floats(layers, rows * self.net.towers)
-        return Pass(np.zeros(rows, np.int64), gathered, outputs, deltas, _floats(rows, *self.q_shape), *normalised)
+        outputs, deltas, q = _floats(layers, stride), _floats(layers, stride), _floats(rows, *self.q_shape)
+        normalised = _floats(layers, stride * self.net.layer_norm), _floats(layers, rows * self.net.towers)
+        return Pass(rows, stride, np.zeros(rows, np.int64), gathered, outputs, deltas, q, *normalised)
 
     def _make_room(self, batch_size: int, inputs: int) -> None:
         """Untouched zeros take no memory, so the parts that a model never uses cost nothing."""
         self.room_for, rows, members = (batch_size, inputs), 2 * batch_size, self.q_shape[0]
         self.room = room = self._pass(rows)
+        per_row = self.grid.shape[1] if self.grid is not None else 1 if self.reading is None else self.code.width
         self.bounded_room = BoundedRoom(
             errors=_floats(rows, members),
             reach=_floats(rows, members),
-            norms=_floats(2, rows * self.net.towers),
+            of_inputs=_floats(rows * self.net.towers),
+            of_deltas=_floats(rows * self.net.towers),
             ones=np.ones(self.net.sizes.max(), np.float32),
             sizes=_floats(*room.deltas.shape),
-            magnitudes=_floats(len(room.deltas), max(room.deltas.shape[1], len(room.gathered))),
+            gathered=_floats(len(room.gathered)),
+            outputs=_floats(*room.outputs.shape),
             numerator=_floats(len(self.memory.weights)),
             denominator=_floats(len(self.memory.weights)),
             latest=np.full(self.net.sizes[0], -1),
-            earlier=np.zeros(rows * (1 if self.grid is None else self.grid.shape[1]), np.int64),
+            earlier=np.zeros(rows * per_row, np.int64),
         )
-        values, versions = _floats(2, inputs, *self.q_shape), np.zeros((3, inputs), np.int64)
-        places, chosen = np.zeros(inputs, np.int64), np.zeros((rows, members), np.int64)
-        self.cache = Cache(values, versions, places, chosen, _floats(rows, members))
+        values = _floats(inputs, *self.q_shape), _floats(inputs, *self.q_shape)
+        numbers = [np.zeros(shape, np.int64) for shape in ((3, inputs), inputs, rows, (rows, members))]
+        self.cache = Cache(*values, numbers[0], numbers[1], numbers[2], numbers[3], _floats(rows, members))
 
     def _one_hot(self, positions: np.ndarray) -> Inputs:
         """A position past the last stands for the zero vector, unless the tile code has a row for it."""
         positions, size = positions.astype(np.uint64).reshape(-1, 1), int(self.net.sizes[0])
-        return Inputs(_NO_DENSE, np.minimum(positions, size - 1).view(np.int64), (positions < size).astype(np.float32))
+        return _sparse(np.minimum(positions, size - 1).view(np.int64), (positions < size).astype(np.float32))
 
     def _inputs(self, observations: Any) -> Inputs:
         """The kernels check no index, so observations outside the space are refused here."""
         if self.reading is not None:
-            return Inputs(_NO_DENSE, *self.code.encode(observations, self.reading))
+            return _sparse(*self.code.encode(observations, self.reading))
         if self.first_state is not None:
             states = observations - self.first_state
-            if states.min() < 0 or states.max() >= self.network.features_dim:
+            if states.min() < 0 or states.max() >= self.features:
                 raise ValueError(f"An observation in {observations} is outside {self.policy.observation_space}.")
             return self._one_hot(states)
         if self.plain_vectors:
             features = np.array(observations, np.float32, order="C").reshape(len(observations), -1)
         else:
             features = self.network.features(obs_as_tensor(observations, self.policy.device)).contiguous().numpy()
-        if features.shape[1:] != (self.network.features_dim,):
-            raise InputError(f"The network takes {self.network.features_dim} numbers, not the shape {features.shape}.")
+        if features.shape[1:] != (self.features,):
+            raise InputError(f"The network takes {self.features} numbers, not the shape {features.shape}.")
         if self.code is None:
-            return Inputs(features, _NO_POSITIONS, _NO_DENSE)
-        return Inputs(_NO_DENSE, *self.code.encode(features, self.grid))
+            return Inputs(len(features), features)
+        return _sparse(*self.code.encode(features, self.grid))
 
     def _values(self, weights: np.ndarray, inputs: Inputs) -> np.ndarray:
-        values = np.empty((len(inputs.dense) or len(inputs.positions), *self.q_shape), np.float32)
-        _all_values(self.net, weights, inputs, self.acting_room, values)
+        values = np.empty((inputs.rows, *self.q_shape), np.float32)
+        all_values(self.net, weights, inputs, self.acting_room, values)
         return values
 
     def snapshot(self) -> np.ndarray:
+        """A copy of the trainable weights, flat."""
         return self.memory.weights.copy()
 
     def values(self, observations: Any, held: np.ndarray | None = None, noise: np.ndarray | None = None) -> np.ndarray:
+        """Q as (batch, members, actions).
+
+        :param observations: A batch.
+        :param held: A `snapshot` to use in place of the weights.
+        :param noise: The factors of the noisy layers.
+        """
         inputs = self._inputs(observations)
         weights = self.memory.weights if held is None else _vector("held weights", held, len(self.memory.weights))
         if noise is not None:
             noise = _vector("noise factors", noise, self.noise_size or -1)
-            add_noise(self.net, weights, noise, self.memory.products, self.memory.effective)
+            add_noise(self.net, weights, noise, self.memory.products, self.memory.effective, self.memory.size // 2)
             weights = self.memory.effective
         values = self._values(weights, inputs)
         return values + self.prior_scale * self._values(self.prior, inputs) if len(self.prior) else values
 
     def update(self, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
+        """Make one update for each batch. Return the mean loss, and the mean best value of the first observations.
+
+        :param batches: Their `errors` and `futures`, if they have any, are filled in.
+        :param rule: The loss, and when the target moves.
+        """
         if not (rule.bounded or self.has_state) or (rule.feel_good and len(batches.observations) < 3):
             raise ValueError("The rule doesn't fit this learner or these batches.")
         batches.conform(*self.q_shape, self.noise_size)
@@ -202,28 +223,33 @@ class CompiledLearner:
             inputs = self._one_hot(batches.hot_positions)
         else:
             inputs = self._inputs(batches.read(batches.rows))
-        known = max(len(inputs.dense), len(inputs.positions), 3 * batches.actions.size)
+        known = max(inputs.rows, 3 * batches.actions.size)
         if batch_size != self.room_for[0] or known > self.room_for[1]:
             self._make_room(batch_size, known)
         data = Data(
+            count,
+            batch_size,
+            len(batches.observations),
+            self.noise_size,
             batches.observations,
             batches.actions,
             batches.returns,
             batches.discounts,
-            _NO_MASKS if batches.masks is None else batches.masks,
-            _NO_CUBE if batches.member_weights is None else batches.member_weights,
-            _NO_CUBE if batches.target_offsets is None else batches.target_offsets,
-            _NO_DENSE if batches.step_fractions is None else batches.step_fractions,
-            _NO_CUBE if batches.noise is None else batches.noise,
-            _NO_DENSE if batches.weights is None else batches.weights,
-            _NO_DENSE if batches.errors is None else batches.errors,
-            _NO_DENSE if batches.futures is None else batches.futures,
-            _NO_MASKS if batches.current_masks is None else batches.current_masks[None],
-            self.prior_scale * self._values(self.prior, inputs) if len(self.prior) else _NO_CUBE,
+            batches.masks,
+            batches.member_weights,
+            batches.target_offsets,
+            batches.step_fractions,
+            batches.noise,
+            batches.weights,
+            batches.errors,
+            batches.futures,
+            batches.current_masks,
+            self.prior_scale * self._values(self.prior, inputs) if len(self.prior) else None,
         )
-        totals, step = np.zeros(2), self._take_steps(0 if rule.bounded else count)
-        rooms = (self.room, self.bounded_room, self.cache)
-        if not _run_updates(self.net, self.memory, inputs, data, rule, step, *rooms, totals):
+        totals, step = self.totals, self._take_steps(0 if rule.bounded else count)
+        if not run_updates(
+            self.net, self.memory, inputs, data, rule, step, self.room, self.bounded_room, self.cache, totals
+        ):
             raise InputError(
                 f"A batch has an action outside 0 to {self.q_shape[1] - 1}, or an observation that it doesn't hold. "
                 "Check what was written into the replay buffer."
@@ -231,14 +257,25 @@ class CompiledLearner:
         terms = batches.actions.size * self.q_shape[0]
         return totals.item(0) / terms, totals.item(1) / terms
 
+    def _live_rows(self, group: dict[str, Any]) -> np.ndarray | None:
+        """The first weight's rows that may have a gradient or moments. Most of a sparse code is never active."""
+        if group["weight_decay"]:
+            self.live = None
+        if self.live is not None and (versions := [one._version for one in self.first_tensors]) != self.live_versions:
+            self.live_versions = versions
+            for moment in self.first_tensors[1:]:
+                self.live |= moment.numpy().any(1)
+        return self.live
+
     def _take_steps(self, count: int) -> Step:
         """Describe the optimizer as it is now, and move its counter past `count` steps."""
         optimizer = self.policy.optimizer
         group = optimizer.param_groups[0]
+        live = self._live_rows(group) if count else None
         if self.adam:
             taken = int(self.adam_steps[0])
             self.adam_steps += count
-            return Step(True, np.array([group["lr"], *group["betas"], group["eps"]]), 0, taken, _NO_SUMS, self.norms)
+            return Step(True, np.array([group["lr"], *group["betas"], group["eps"]]), 0, taken, None, live)
         counter = group["noise_counter"]
         group["noise_counter"] += count * len(self.memory.weights)
-        return Step(False, optimizer.kernel_settings(group), group["noise_key"], counter, optimizer.sums, self.norms)
+        return Step(False, optimizer.kernel_settings(group), group["noise_key"], counter, optimizer.sums, live)
