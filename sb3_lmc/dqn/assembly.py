@@ -20,7 +20,17 @@ from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.explorer import Explorer
 from sb3_lmc.dqn.learners.changes import overridden
 from sb3_lmc.dqn.optimizers import is_sb3s_default
-from sb3_lmc.dqn.policies import Head, MlpPolicy, check_size, head_of, trainable, with_flat_codes
+from sb3_lmc.dqn.passes import has_fast_bfloat16
+from sb3_lmc.dqn.policies import (
+    Head,
+    MlpPolicy,
+    QNetwork,
+    check_size,
+    head_of,
+    only_flattens,
+    trainable,
+    with_flat_codes,
+)
 from sb3_lmc.dqn.presets import Settings
 from sb3_lmc.dqn.recipes import Problem, check_bounded_step, explores
 from sb3_lmc.dqn.replays import SHARED_ARGUMENTS, draws_slots
@@ -98,6 +108,30 @@ def check_settings(model: Any) -> None:
     if settings[ChainSettings].bounded_step:
         check_bounded_step(model.policy_kwargs, model.overrides_loss())
     vars(model).update(settings.flat | own, _settings=settings, _stats_window_size=settings.flat["stats_window_size"])
+    if "_wiring" in vars(model):
+        _pass_on_precision(model)
+
+
+def _pass_on_precision(model: Any) -> None:
+    """Give the setting to the policies of Q and W, where their learners read it. Warn if it won't do what it is for."""
+    precision, policy, explorer = model.precision, model.policy, vars(model).get("_explorer")
+    if explorer is not None and explorer.policy is not None:
+        explorer.policy.precision = precision
+    if getattr(policy, "precision", "float32") == precision:
+        return
+    policy.precision = precision
+    if precision == "float32":
+        return
+    networks = [module for module in policy.q_net.modules() if isinstance(module, QNetwork)]
+    if not networks:
+        problem = "The policy builds a Q network of its own, and ignores `precision`. Use `sb3_lmc.dqn.CnnPolicy`'s."
+    elif only_flattens(networks[0].features_extractor):
+        problem = "The policy has no features extractor such as a CNN, and ignores `precision`. Leave it out."
+    elif not has_fast_bfloat16(model.device):
+        problem = f'This {model.device.type} emulates bfloat16, which is slow. Set `precision="float32"`.'
+    else:
+        return
+    warnings.warn(problem, stacklevel=4)
 
 
 def warn_of_unused(model: Any, given: Settings) -> None:
@@ -194,6 +228,7 @@ def build_explorer(model: Any, shape: dict[str, Any]) -> Explorer | None:
         options = {name: value for name, value in model.policy_kwargs.items() if not name.startswith("optimizer_")}
         policy = _new_policy(model, shape | {"members": 1, "prior_scale": 0.0}, options)
         policy.optimizer = torch.optim.Adam(trainable(policy.q_net).values(), settings.explorer_learning_rate, eps=1e-7)
+        policy.precision = model.precision
     return Explorer(settings, policy, model.n_actions, model._generators.noise_seed)
 
 
@@ -206,7 +241,10 @@ def check_explorer(model: Any, earlier: Settings) -> None:
 
 
 def check_head(model: Any) -> None:
-    """Refuse a Q network that lacks the members, noise or layers by which the agent works."""
+    """Refuse a Q network that lacks the members, noise or layers by which the agent works.
+
+    One that passes gets the agent's `precision`: it may be in a policy that the user has put in.
+    """
     wanted, found = (
         {name: model._built_with.get(name, plain) for name, plain in vars(Head()).items()},
         head_of(model.policy.q_net),
@@ -216,6 +254,7 @@ def check_head(model: Any) -> None:
             f"This agent needs a Q network with {lacking[0].replace('_', ' ')} = {wanted[lacking[0]]}, and the policy "
             "has another. Build it with `make_q_net` of `sb3_lmc.dqn.MlpPolicy`, or use a plain `EpsilonDQN`."
         )
+    _pass_on_precision(model)
 
 
 def build_policy(model: Any, shape: dict[str, Any]) -> bool:

@@ -81,6 +81,7 @@ class BootstrappedDQN(BaseDQN):
         resample: str = "step",
         use_action_masks: bool | None = None,
         backend: str = "auto",
+        precision: str = "float32",
         n_heads: int = 10,
         mask_probability: float = 1.0,
         prior_scale: float = 1.0,
@@ -150,6 +151,7 @@ class NoisyDQN(BaseDQN):
         resample: str = "step",
         use_action_masks: bool | None = None,
         backend: str = "auto",
+        precision: str = "float32",
         sigma: float = 0.5,
         **unknown: Never,
     ) -> None:

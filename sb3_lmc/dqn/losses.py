@@ -6,6 +6,7 @@ import torch
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
+from sb3_lmc.dqn.passes import distinct_rows, is_plain_cnn, joined
 from sb3_lmc.dqn.policies import member_values
 from sb3_lmc.dqn.update_rule import UpdateRule
 
@@ -51,12 +52,24 @@ def note_errors(batch: Minibatch, values: Tensor) -> None:
         batch.errors.copy_((values.detach() - batch.targets).abs().mean(0))
 
 
+def _current_and_first_values(network: nn.Module, batch: Minibatch) -> tuple[Tensor, Tensor | None]:
+    if batch.first_observations is None:
+        return member_values(network, batch.observations, batch.noise), None
+    if not is_plain_cnn(network):
+        current = member_values(network, batch.observations, batch.noise)
+        return current, member_values(network, batch.first_observations, batch.noise)
+    # Episodes begin in few ways, and one pass reads and writes the wide layer's weights once.
+    firsts, places = distinct_rows(batch.first_observations)
+    both, size = member_values(network, joined(batch.observations, firsts), batch.noise), len(batch.actions)
+    return both[:, :size], both[:, size:] if places is None else both.index_select(1, size + places)
+
+
 def td_loss(network: nn.Module, batch: Minibatch, rule: UpdateRule) -> tuple[Tensor, Tensor]:
     """The mean TD loss, and the mean best value of the first observations, which `rule.feel_good` rewards."""
-    values = taken_values(member_values(network, batch.observations, batch.noise), batch.actions)
+    current, firsts = _current_and_first_values(network, batch)
+    values = taken_values(current, batch.actions)
     note_errors(batch, values)
     loss = weighted_mean(td_losses(values, batch.targets, rule.huber), batch.member_weights)
-    if batch.first_observations is None:
+    if firsts is None:
         return loss, loss.new_zeros(())
-    firsts = member_values(network, batch.first_observations, batch.noise)
     return loss, weighted_mean(best_values(firsts, batch.first_masks), batch.weights)

@@ -90,10 +90,10 @@ def _from_zero(observation: Any, space: spaces.Space) -> Any:
     return observation
 
 
-def _channels_last(observation: Any, extractor: Any) -> Any:
+def channels_last(observation: Any, extractor: Any) -> Any:
     """Lay images out as the CPU's convolutions want them. A user's extractor may need them contiguous."""
     if type(extractor) is CombinedExtractor:
-        return {key: _channels_last(observation[key], part) for key, part in extractor.extractors.items()}
+        return {key: channels_last(observation[key], part) for key, part in extractor.extractors.items()}
     if type(extractor) is NatureCNN and observation.is_cpu and observation.ndim == 4 and not is_exporting():
         return observation.contiguous(memory_format=torch.channels_last)
     return observation
@@ -103,7 +103,10 @@ class QNetwork(sb3.QNetwork):
     """SB3's Q network with a choice of head. Called as usual, it gives the mean over members.
 
     :param head: The fields of `Head`.
+    :ivar in_bfloat16: Whether the features extractor computes in bfloat16. The learner sets it for its updates.
     """
+
+    in_bfloat16 = False  # for a network that was pickled whole
 
     def __init__(
         self,
@@ -126,6 +129,7 @@ class QNetwork(sb3.QNetwork):
             self._make_code() if self.head.tiles else InputCode(observation_space) if self.head.codes else None
         )
         self.prior: QNetwork | None = None
+        self.in_bfloat16 = False
         if self.head != Head():
             self.q_net = self._make_towers()  # type: ignore[assignment]
         if self.head.frozen_features:
@@ -169,8 +173,14 @@ class QNetwork(sb3.QNetwork):
         )
 
     def features(self, obs: PyTorchObs) -> Tensor:
-        obs = _channels_last(_from_zero(obs, self.observation_space), self.features_extractor)
-        return self.extract_features(obs, self.features_extractor)
+        """What the features extractor makes of a batch of observations."""
+        obs = channels_last(_from_zero(obs, self.observation_space), self.features_extractor)
+        if not self.in_bfloat16:
+            return self.extract_features(obs, self.features_extractor)
+        # The head stays in float32: with 8 bits, the values of two actions would often be equal.
+        with torch.autocast(self.device.type, torch.bfloat16):
+            features = self.extract_features(obs, self.features_extractor)
+        return features.float() if features.dtype == torch.bfloat16 else features
 
     def forward(
         self, obs: PyTorchObs, members: bool = False, noise: Tensor | None = None, trace: list[tuple] | None = None
@@ -210,9 +220,13 @@ def trainable(network: nn.Module) -> dict[str, nn.Parameter]:
 
 
 class MlpPolicy(sb3.DQNPolicy):
-    """SB3's policy of this name, which also takes `head`: the fields of `Head`. The agents fill that in."""
+    """SB3's policy of this name, which also takes `head`: the fields of `Head`. The agents fill that in.
+
+    :ivar precision: The agent's setting of this name, which the torch learner reads here.
+    """
 
     combinations: Tensor
+    precision = "float32"
 
     def __init__(
         self, observation_space: spaces.Space, *args: Any, head: dict[str, Any] | None = None, **kwargs: Any

@@ -150,6 +150,12 @@ class LearnerSettings(PartSettings):
         flag,
         "Learn Q in units in which a usual step pays 0, whatever the rewards' scale. `q_values` converts back.",
     )
+    precision: str = setting(
+        "float32",
+        _words("float32", "bfloat16"),
+        'What a features extractor such as the CNN computes in during updates: "float32", or "bfloat16", which is '
+        "faster where the device has it. The weights, the head and acting stay in float32.",
+    )
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from sb3_lmc.buffers.batches import CURRENT, FIRST, NEXT, Batches
 from sb3_lmc.dqn.losses import Minibatch, best_values, note_errors, taken_values, td_loss
-from sb3_lmc.dqn.policies import head_of, member_values, trainable
+from sb3_lmc.dqn.passes import extracting_in, is_plain_cnn
+from sb3_lmc.dqn.policies import channels_last, head_of, member_values, trainable
 from sb3_lmc.dqn.towers import Towers
 from sb3_lmc.dqn.update_rule import UpdateRule
 
@@ -99,6 +100,20 @@ class TorchLearner:
             values = member_values(network, tensors, factors)
         return values.transpose(0, 1).cpu().numpy()
 
+    def _futures(
+        self, following: Any, masks: Tensor | None, noise: Tensor | None, target_noise: Tensor | None, rule: UpdateRule
+    ) -> Tensor:
+        """Each member's value of the observations that the targets bootstrap from."""
+        target = self.network if rule.own_targets else self.target
+        if not rule.double_q:
+            return best_values(member_values(target, following, target_noise), masks)
+        if is_plain_cnn(self.network) and is_plain_cnn(target):
+            if target is self.network and noise is None:  # it would choose by its own values
+                return best_values(member_values(target, following), masks)
+            following = channels_last(following, self.network.features_extractor)
+        values = member_values(target, following, target_noise)
+        return best_values(values, masks, member_values(self.network, following, noise))
+
     def _minibatch(self, batches: Batches, g: int, rule: UpdateRule) -> Minibatch:
         def read(which: int) -> PyTorchObs:
             return obs_as_tensor(batches.read(batches.rows[batches.observations[which, g]]), self.device)
@@ -109,10 +124,7 @@ class TorchLearner:
         next_masks, first_masks = (None, None) if batches.masks is None else self._tensor(batches.masks[:, g])
         noise, target_noise = (None, None) if batches.noise is None else part(batches.noise)
         with torch.no_grad():
-            following = read(NEXT)
-            values = member_values(self.network if rule.own_targets else self.target, following, target_noise)
-            chooser = member_values(self.network, following, noise) if rule.double_q else None
-            futures = best_values(values, next_masks, chooser)
+            futures = self._futures(read(NEXT), next_masks, noise, target_noise, rule)
             targets = part(batches.returns) + part(batches.discounts) * futures
             if batches.futures is not None:
                 batches.futures[g] = futures.mean(0).cpu().numpy()
@@ -164,8 +176,9 @@ class TorchLearner:
         for g in range(count):
             if hasattr(self.policy.optimizer, "track"):
                 self.policy.optimizer.track = g == count - 1
-            batch = self._minibatch(batches, g, rule)
-            totals += torch.stack(self._step(batch, rule)).detach()
+            with extracting_in(getattr(self.policy, "precision", "float32"), self.network, self.target):
+                batch = self._minibatch(batches, g, rule)
+                totals += torch.stack(self._step(batch, rule)).detach()
             if batches.errors is not None and batch.errors is not None:
                 batches.errors[g] = batch.errors.cpu().numpy()
             if rule.sync_period and (rule.updates_done + g + 1) % rule.sync_period == 0:
