@@ -5,18 +5,21 @@ ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 INSTALL := $(BIN)/pip install -q --no-compile -c constraints-dev.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint examples bench
+.PHONY: run test lint examples docs bench
 
 run: .venv/.run
 	$(BIN)/sb3-lmc demo
 
-# The manual's examples compile the kernels beside mypy, so that the two test workers don't each do it.
+# The manual's examples compile the kernels beside mypy and MkDocs, so that the two test workers don't each do it.
 test: .venv/.dev
-	$(MAKE) -j2 $(addprefix --,$(filter output-sync,$(.FEATURES))) lint examples
+	$(MAKE) -j2 $(addprefix --,$(filter output-sync,$(.FEATURES))) examples lint docs
 	$(ONE_THREAD) $(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/test_docs.py
 
 examples: .venv/.dev
 	$(ONE_THREAD) $(BIN)/pytest -q tests/test_docs.py
+
+docs: .venv/.dev
+	$(ONE_THREAD) $(BIN)/mkdocs build --strict
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

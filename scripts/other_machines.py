@@ -19,7 +19,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TEST_TOOLS = ["pytest", "hypothesis", "build", "onnx", "onnxruntime", "onnxscript"]
+TEST_TOOLS = ["pytest", "hypothesis", "build", "onnx", "onnxruntime", "onnxscript", "mkdocstrings[python]"]
 ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
 
