@@ -21,6 +21,7 @@ import gymnasium as gym
 
 import sb3_lmc
 from sb3_lmc import cli
+from sb3_lmc.dqn.settings import fields_of
 
 MARKER = re.compile(r"<!-- reference: (.+?) -->")
 # What the manual tells users to subclass or import, beyond each package's `__all__`.
@@ -175,15 +176,15 @@ def _package(name: str) -> Iterator[str]:
 
 
 def _presets() -> Iterator[str]:
-    for title in (name for name in sb3_lmc.__all__ if name.endswith("DQN")):
-        presets = getattr(sb3_lmc, title).presets
-        names = sorted({name for values in presets.values() for name in values})
-        cells = {
-            key: {name: f"{value:g}" if isinstance(value, float) else f"`{value!r}`" for name, value in values.items()}
-            for key, values in presets.items()
-        }
-        rows = ([f"`{name}`", *(cells[key].get(name, "") for key in presets)] for name in names)
-        yield f"## {title}\n\n" + _table(["Setting", *(f'`"{key}"`' for key in presets)], rows)
+    def cell(value: Any) -> str:
+        return f"`{value:g}`" if isinstance(value, float) else f"`{value!r}`"
+
+    for agent in (getattr(sb3_lmc, name) for name in sb3_lmc.__all__ if name.endswith("DQN")):
+        rows = (
+            [f"`{name}`", *(cell(values.get(name, field.default)) for values in agent.presets.values())]
+            for name, field in sorted(fields_of(agent.recipe.kinds).items())
+        )
+        yield f"## {agent.__name__}\n\n" + _table(["Setting", *(f'`"{key}"`' for key in agent.presets)], rows)
 
 
 def _commands() -> Iterator[str]:
