@@ -24,10 +24,11 @@ from sb3_lmc import cli
 from sb3_lmc.dqn.settings import fields_of
 
 MARKER = re.compile(r"<!-- reference: (.+?) -->")
-# What the manual tells users to subclass or import, beyond each package's `__all__`.
+# What the manual tells users to subclass, import or read, beyond each package's `__all__`.
 ALSO_PUBLIC = {
     "tabular": ["base.TabularAlgorithm", "certified.CertifiedAlgorithm"],
     "linear": ["base.LinearAlgorithm"],
+    "experiments": ["results.Run", "results.Cell"],
     "envs": ["base.FiniteEnv", "atari.AtariWrapper", "bsuite.GoodEpisodes"],
 }
 _PARAMETER = re.compile(r"^:param (\w+):(.*(?:\n +\S.*)*)\n?", re.MULTILINE)
