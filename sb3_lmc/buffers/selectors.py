@@ -139,10 +139,13 @@ class PrioritizedSelector(Selector):
 
 
 class BestEpisodesSelector(Selector):
-    """Draws a share of each batch from the last steps of the best episodes, and the rest uniformly.
+    """Draws a share of each batch from the tails of the best episodes, and the rest uniformly.
 
-    An episode is among the best while its return is a tenth of the way from the typical one to the highest so far. The
-    typical return is the median of the first episodes, so the rewards' scale and sign don't matter.
+    An episode's score is the sum of its positive rewards, and its tail is the steps up to the last of them. So one that
+    paid dearly for a first success ranks above one that did nothing. With no such reward, its return and its end count.
+
+    It is among the best while its score is a tenth of the way from the typical one to the highest so far. The typical
+    score is the median of the first episodes, so the rewards' scale and sign don't matter.
     """
 
     follows_storing, slot_bytes = True, 16
@@ -156,22 +159,30 @@ class BestEpisodesSelector(Selector):
         self.interrupted()
 
     def interrupted(self) -> None:
-        self.earned, self.lengths = np.zeros(self.settings["n_envs"]), np.zeros(self.settings["n_envs"], int)
+        # For each env's episode: its return and gains, its length, and its length at the latest gain.
+        self.earned, self.gained = np.zeros((2, self.settings["n_envs"]))
+        self.lengths, self.gained_at = np.zeros((2, self.settings["n_envs"]), int)
 
     def stored(self, first: int, rewards: np.ndarray, ends: np.ndarray) -> None:
         self.returns[first : first + len(rewards)] = -np.inf
-        self.earned += rewards
         self.lengths += 1
+        if rewards.any():
+            self.earned += rewards
+            self.gained += np.maximum(rewards, 0)
+            np.copyto(self.gained_at, self.lengths, where=rewards > 0)
         for env in ends.nonzero()[0].tolist():
-            earned = float(np.float32(self.earned[env]))
-            tail = first + env - len(rewards) * np.arange(min(self.lengths[env], self.TAIL))
-            self.returns[tail % len(self.returns)], self.highest = earned, max(self.highest, earned)
-            self.first_returns += [earned] * (len(self.first_returns) < self.FIRST_EPISODES)
-            self.earned[env] = self.lengths[env] = 0
+            score, length = float(np.float32(self.gained[env] or self.earned[env])), self.lengths[env]
+            since = length - (self.gained_at[env] or length)
+            back = np.arange(since, min(length, since + self.TAIL, len(self.returns) // len(rewards)))
+            self.returns[(first + env - len(rewards) * back) % len(self.returns)] = score
+            self.highest = max(self.highest, score)
+            self.first_returns += [score] * (len(self.first_returns) < self.FIRST_EPISODES)
+            self.earned[env] = self.gained[env] = self.lengths[env] = self.gained_at[env] = 0
 
     def choose(self, rng: np.random.Generator, filled: int, shape: tuple[int, int]) -> np.ndarray:
         if self.first_returns and self.draws % self.REFRESH == 0:
             typical = sorted(self.first_returns)[(len(self.first_returns) - 1) // 2]
+            typical = max(typical, 0) if self.highest > 0 else typical
             self.pool = np.flatnonzero(self.returns[:filled] > typical + 0.1 * (self.highest - typical))
         self.draws += 1
         slots, count = super().choose(rng, filled, shape), round(self.settings["share"] * shape[1])
@@ -183,7 +194,7 @@ class BestEpisodesSelector(Selector):
         return {name: value for name, value in vars(self).items() if name != "settings"}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in self.state_dict()})
+        vars(self).update({name: state[name] for name in self.state_dict().keys() & state.keys()})
 
 
 # The selectors whose state a replay file holds, by the name that it gives them.

@@ -120,6 +120,9 @@ class LMCDQN(BaseDQN):
         bonus_power: float | None = None,
         loop_breaker: float | None = None,
         novelty_weight: float | None = None,
+        idle_cost: float | None = None,
+        discovery_bonus: float | None = None,
+        first_tries: int | None = None,
         **unknown: Never,
     ) -> None:
         super().__init__(**arguments(locals()))
@@ -225,6 +228,9 @@ class ULMCDQN(BaseDQN):
         bonus_power: float | None = None,
         loop_breaker: float | None = None,
         novelty_weight: float | None = None,
+        idle_cost: float | None = None,
+        discovery_bonus: float | None = None,
+        first_tries: int | None = None,
         friction: float | None = None,
         noise_on: str | None = None,
         **unknown: Never,

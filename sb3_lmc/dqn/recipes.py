@@ -31,7 +31,7 @@ from sb3_lmc.dqn.settings import (
 from sb3_lmc.dqn.solving import SolvedTargets
 from sb3_lmc.dqn.stages import HeadMasks, PairTargets, PriorStep, Stage
 
-_OF_THE_EXPLORER = ("explore_share", "loop_breaker", "novelty_weight")
+_OF_THE_EXPLORER = ("explore_share", "loop_breaker", "novelty_weight", "idle_cost")
 
 
 def explores(values: Settings) -> bool:
@@ -247,6 +247,7 @@ class LangevinRecipe(Recipe):
         found, of_sampler = super().unused(values, policy_kwargs), tuple(fields_of([SamplerSettings, MomentumSettings]))
         if not values["explore_share"]:
             names = tuple(fields_of([ExploreSettings]).keys() - set(_OF_THE_EXPLORER))
+            names = tuple(name for name in names if name != "discovery_bonus" or not values["novelty_weight"])
             found.append(Unused(tuple(sorted(names)), "No episode is the explorer's", "Raise `explore_share`"))
         if explores(values) and values["resample"] == "episode":
             found.append(Unused(("resample",), "The explorer acts with the newest weights", 'Set `resample="step"`'))

@@ -20,10 +20,14 @@ def observations_at(buffer: Any, slots: np.ndarray, which: int) -> Any:
     return buffer.store.read(buffer.rows.take(3 * slots + which))
 
 
-def sample_of(buffer: Any) -> Any:
-    """Stored observations, evenly spaced: all of them, unless they are large."""
+def sample_slots(buffer: Any) -> np.ndarray:
+    """Stored transitions, evenly spaced: all of them, unless their observations are large."""
     slots = np.arange(buffer.size() * buffer.n_envs)
-    return observations_at(buffer, slots[:: len(slots) * buffer.entries // _SAMPLE_ENTRIES + 1], NEXT)
+    return slots[:: len(slots) * buffer.entries // _SAMPLE_ENTRIES + 1]
+
+
+def sample_of(buffer: Any) -> Any:
+    return observations_at(buffer, sample_slots(buffer), NEXT)
 
 
 def in_pieces(buffer: Any, slots: np.ndarray) -> list[np.ndarray]:
@@ -102,8 +106,8 @@ class RewardUnits(Follower):
     If nine steps in ten pay the same c, then Q - c/(1 - γ) is the value of the rewards r - c, with -c/(1 - γ) as the
     value of having ended. So -1 for each step until a goal becomes one rare reward at the goal.
 
-    `top` is 1, or 10 where observations are real numbers. There a step changes the value little, and at 1 the gaps
-    between actions would be no larger than the optimizer's jitter.
+    `top` is 1, or 10 for a final reward where observations are real numbers. There a step changes the value little, and
+    at 1 the gaps between actions would be no larger than the optimizer's jitter. Rewards that can recur add up anyway.
     """
 
     def __init__(self, gamma: float) -> None:
@@ -124,7 +128,7 @@ class RewardUnits(Follower):
         goes_on = buffer.dones.take(slots) <= buffer.timeouts.take(slots)
         shifted = buffer.rewards.take(slots) - self._offset() * (1 - self.gamma * goes_on)
         # What is left of a usual reward by rounding is no reward.
-        largest = float(np.abs(shifted).max())
+        largest = float((np.abs(shifted) * np.where(goes_on, self.top, 1)).max())
         self.largest = max(self.largest, largest if largest > 1e-5 * abs(self.usual) else 0.0)
 
     def _unit(self) -> float:

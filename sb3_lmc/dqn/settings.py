@@ -278,6 +278,18 @@ class ExploreSettings(PartSettings):
     novelty_weight: float = setting(
         0.0, _size, "On vectors of codes, the weight in Q's rewards of showing the episode something new."
     )
+    idle_cost: float = setting(
+        0.0, _size, "On vectors of codes, what Q's reward loses when an action that seldom works changes nothing."
+    )
+    discovery_bonus: float = setting(
+        20.0, _size, "On vectors of codes, the worth of showing the episode a new kind of thing, beside a new view's 1."
+    )
+    first_tries: int = setting(
+        8,
+        partial(integer, at_least=0, at_most=255),
+        "How often the explorer tries each action with the same things within reach, before it trusts W. From an "
+        "observation that is an index, it tries each once.",
+    )
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from sb3_lmc.common.jit import kernel
 
 # Whole numbers are taken for category codes while a part of the observation shows no more different ones than this.
 MOST_CODES = 32
+# Kinds of thing share this many numbers, so that a table of them is bounded.
+KINDS = 2**18
 
 
 def parts(observations: Any) -> list[Any]:
@@ -57,3 +59,25 @@ def hashes(observations: Any) -> np.ndarray:
     for part in arrays:
         _hash_rows(np.ascontiguousarray(part).reshape(len(part), -1).view(np.uint8), digests)
     return digests
+
+
+def kinds_in(observations: Any) -> tuple[np.ndarray, np.ndarray]:
+    """What each observation shows, wherever it is: a sorted row of numbers below `KINDS`, and a hash of their set.
+
+    In a grid, a kind is what a cell holds. Of three axes or more, the shortest lists a cell's channels, so a pixel's
+    kind is its colour. A vector has no cells, so there a kind is one value at one coordinate.
+    """
+    found = []
+    for number, part in enumerate(parts(observations)):
+        shape = [length for length in part.shape[1:] if length > 1]
+        cells = part.reshape(len(part), *shape)
+        if len(shape) > 2:
+            cells = np.moveaxis(cells, len(shape) - shape[::-1].index(min(shape)), -1)
+        keys = hashes(cells.reshape(-1, cells.shape[-1] if len(shape) > 2 else 1)).reshape(len(part), -1)
+        if len(shape) < 2:
+            keys += np.arange(keys.shape[1], dtype=np.uint64)
+        found.append((keys + np.uint64(number * 7919)) % KINDS)
+    kinds = np.sort(np.concatenate(found, 1).astype(np.uint32), 1)
+    members = hashes(kinds.reshape(-1)).reshape(kinds.shape)
+    members[:, 1:] *= kinds[:, 1:] != kinds[:, :-1]
+    return kinds, members.sum(1)

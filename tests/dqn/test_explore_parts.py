@@ -13,9 +13,10 @@ from sb3_lmc.buffers.selectors import BestEpisodesSelector
 from sb3_lmc.dqn import Situation
 from sb3_lmc.dqn.codes import InputCode
 from sb3_lmc.dqn.explorer import Explorer, ExplorerActor
-from sb3_lmc.dqn.explorer.marks import Marks
+from sb3_lmc.dqn.explorer.marks import IDLE, Marks, within_reach
 from sb3_lmc.dqn.settings import ExploreSettings
 from sb3_lmc.dqn.stages import Supplies
+from sb3_lmc.exploration.observations import kinds_in
 from tests.dqn.envs import RandomEnv
 
 
@@ -49,10 +50,61 @@ def test_floats_count_as_codes_until_a_fraction_appears():
     assert not model.learn(8).q_net_target.code.reading[0].any()
 
 
+def marks_of(steps, bonus=0.0, reach=()):
+    """Each step is (starts its episode, observation, action, next observation)."""
+    marks = Marks(3)
+    marks.reach = np.array(reach, int)
+    starts, now, actions, then = zip(*steps, strict=True)
+    return marks.mark([0] * len(steps), starts, np.array(now), np.array(then), actions, bonus)
+
+
 def test_marks_by_hand():
     # Action 0 changes nothing. Action 1 goes to a new view, then back. Each count starts at 1.
-    marks = Marks(2).mark([0] * 4, [True, False, False, True], [5, 5, 6, 5], [5, 6, 5, 6], [0, 1, 1, 1])
-    assert marks == pytest.approx([0, (3 / 4) / (2 / 2), 0, (5 / 6) / (4 / 4)])
+    steps = [(True, [5], 0, [5]), (False, [5], 1, [6]), (False, [6], 1, [5]), (True, [5], 1, [6])]
+    assert marks_of(steps) == pytest.approx([0, (4 / 5) / (2 / 2), 0, (6 / 7) / (4 / 4)])
+
+
+def test_a_rare_action_is_idle_when_it_fails_and_earns_once_with_the_same_kinds():
+    a, b, c, d = ([row, [0, 0]] for row in ([1, 2], [2, 1], [0, 1], [1, 0]))
+    moves = [(False, a, 0, b), (False, b, 0, a)] * 10
+    found = marks_of([(True, a, 0, a), *moves, *[(False, a, 1, a)] * 9, (False, a, 1, c), (False, c, 1, d)])
+    assert found[0] == 0 and found[-3] == IDLE
+    assert found[-2:] == pytest.approx([(24 / 34) / (2 / 11), 1])
+
+
+def test_a_discovery_counts_once_an_episode_and_more_when_few_episodes_make_it():
+    empty, key, moved = ([row, [0, 0]] for row in ([0, 0], [0, 7], [7, 0]))
+    steps = [(True, empty, 0, empty)] * 4 + [(False, empty, 0, key), (False, key, 0, moved), (True, empty, 0, key)]
+    assert marks_of(steps, 10) - marks_of(steps) == pytest.approx([0] * 4 + [10 * 4**0.5, 0, 10 * (5 / 2) ** 0.5])
+    # The first cell is within reach, so there the key is a discovery again, at half the worth.
+    assert (marks_of(steps, 10, [0]) - marks_of(steps, 10))[5] == pytest.approx(5 * 4**0.5)
+
+
+def test_kinds_ignore_places_in_a_grid_but_not_in_a_vector():
+    grid = np.zeros((4, 5, 5, 2), np.uint8)
+    grid[0, 0, 0] = grid[1, 3, 4] = grid[1, 2, 2] = (1, 2)
+    grid[2, 0, 0], grid[3, 0, 0], grid[3, 1, 1] = (2, 1), (1, 0), (0, 2)
+    for form in (grid, np.moveaxis(grid, 3, 1), {"view": grid, "lives": np.ones(4, int)}):
+        sets = kinds_in(form)[1]
+        assert sets[0] == sets[1] and len(set(sets)) == 3
+    assert len(set(kinds_in(np.array([[1, 2], [2, 1], [1, 1]]))[1])) == 3
+
+
+def test_within_reach_is_what_a_rare_action_changes_locally():
+    rng, actions = np.random.default_rng(0), np.arange(300) % 3
+    then, works = np.zeros((300, 20)), np.arange(300) < 30
+    then[actions == 0, :2] = 1  # always works
+    then[works & (actions == 1), 5:7], then[1, 9] = 1, 1  # seldom works, and once changes something else too
+    then[works & (actions == 2), 10:] = rng.integers(1, 5, (10, 10))  # seldom works, and changes half of the view
+    assert within_reach(np.zeros_like(then), then, actions).tolist() == [5, 6]
+
+
+def test_a_costly_success_is_among_the_best_episodes_and_doing_nothing_is_not():
+    selector, rewards = BestEpisodesSelector(capacity=1200, n_envs=1, share=1), np.full(1200, -0.1)
+    rewards[600:900], rewards[1050] = 0, 1
+    for slot in range(1200):
+        selector.stored(slot, rewards[slot : slot + 1], np.array([slot % 300 == 299]))
+    assert set(selector.choose(np.random.default_rng(0), 1200, (50, 40)).flat) == set(range(951, 1051))
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1, 0), (100, -1)])
@@ -86,6 +138,7 @@ class Fixed:
 
     row: tuple
     settings: ExploreSettings = None
+    wanted: int = 0
     aliased = True
 
     def values(self, observations):
@@ -97,8 +150,16 @@ class Fixed:
     def task_weight(self):
         return self.settings.task_weight
 
-    def is_tabular(self):
-        return False
+    def trials(self, observations):
+        return self.wanted, np.zeros(len(observations), np.uint64)
+
+
+def test_the_explorer_tries_each_action_in_a_context_before_it_trusts_w():
+    actor = ExplorerActor(Fixed((4, 0, 3), ExploreSettings(task_weight=0), wanted=2))
+    situation = Situation(np.ones((1, 2)), Fixed((0, 1, 0)), 3, None, 0.0, np.random.default_rng(0), training=True)
+    assert actor.explore(situation, [{"explores": True, "slack": 0}]) == 0
+    assert actor.explore(situation, [{"explores": False, "slack": 0}]) == 1  # The other role's tries count too.
+    assert [actor.explore(situation, [{"explores": True, "slack": 0}])[0] for _ in range(6)] == [2, 0, 2, 1, 0, 0]
 
 
 def test_the_two_roles_and_the_loop_breaker():

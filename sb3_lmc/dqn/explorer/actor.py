@@ -15,7 +15,7 @@ from sb3_lmc.exploration.observations import hashes
 # empty room many: there the best path shows one view again and again.
 SLACKS = (0, 16)
 _WINDOW = 100
-_PAIRS = 2**20  # (observation, action) pairs share this many flags
+_PAIRS = 2**20  # (context, action) pairs share this many counts
 
 
 class Guide(Protocol):
@@ -26,7 +26,7 @@ class Guide(Protocol):
 
     def task_weight(self) -> float: ...
 
-    def is_tabular(self) -> bool: ...
+    def trials(self, observations: Any) -> tuple[int, Any]: ...
 
     def learner(self, compiled: bool) -> Learner: ...
 
@@ -34,14 +34,14 @@ class Guide(Protocol):
 class ExplorerActor(Actor):
     """The explorer maximises W / max|W| + `task_weight` Q / scale, and the other role Q.
 
-    Where an observation is an index, the explorer first takes any action that has never been tried from it: W, a
-    network, has no reason to think well of one.
+    The explorer first takes any action that has hardly been tried in this context: W, a network, has no reason to
+    think well of one.
 
-    In both, an action's score loses `loop_breaker` (max score - min score) max(0, tries from this observation - slack).
+    In both roles, an action's score loses `loop_breaker` (max score - min score) max(0, tries from here - slack).
     """
 
     def __init__(self, guide: Guide) -> None:
-        self.guide, self.tried = guide, np.zeros(_PAIRS, bool)
+        self.guide, self.tried = guide, np.zeros(_PAIRS, np.uint8)
         # The latest returns: of the explorer, and of the other role under each slack.
         self.returns: dict[Any, deque[float]] = {key: deque(maxlen=_WINDOW) for key in ("explorer", *SLACKS)}
 
@@ -57,7 +57,7 @@ class ExplorerActor(Actor):
             legal = ahead if situation.masks is None else ahead * situation.masks
             ahead = ahead / (np.abs(legal).max(1, keepdims=True) + 1e-12)
             if weight := guide.task_weight():
-                ahead += weight * scores
+                ahead += weight * (scores if guide.aliased else np.maximum(scores, 0))  # costs would hold it back
             scores = np.where(np.array(explores)[:, None], ahead, scores)
         return scores
 
@@ -85,14 +85,19 @@ class ExplorerActor(Actor):
     def explore(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
         slack = np.array([[memory["slack"]] for memory in memories])
         scores = self.scores(situation, memories)
-        if not self.guide.is_tabular():
+        wanted, contexts = self.guide.trials(situation.observations)
+        if not wanted:
             return self._choose(situation, memories, scores, slack, situation.epsilon)
-        firsts = (hashes(situation.observations) % _PAIRS).view(np.int64)
-        pairs = np.add.outer(firsts, np.arange(situation.n_actions)) % _PAIRS
-        untried = ~self.tried[pairs] & np.array([[memory["explores"]] for memory in memories])
-        scores = scores + untried * (1 + np.ptp(scores, 1, keepdims=True))
-        actions = situation.with_epsilon(situation.best(scores), situation.epsilon)
-        self.tried[pairs[np.arange(len(actions)), actions]] |= situation.training
+        pairs = np.add.outer((contexts % _PAIRS).view(np.int64), np.arange(situation.n_actions)) % _PAIRS
+        owed = wanted - np.minimum(self.tried.take(pairs), wanted)
+        if not owed.any():
+            return self._choose(situation, memories, scores, slack, situation.epsilon)
+        explores = np.array([[memory["explores"]] for memory in memories])
+        scores = scores + owed * explores * (1 + np.ptp(scores, 1, keepdims=True))
+        actions = self._choose(situation, memories, scores, slack, situation.epsilon)
+        if situation.training:
+            chosen = np.arange(len(actions)), actions
+            self.tried[pairs[chosen]] += owed[chosen] > 0
         return actions
 
     def exploit_remembers(self) -> bool:
@@ -121,9 +126,12 @@ class ExplorerActor(Actor):
         return found | {"rollout/explorer_share": self.guide.settings.explore_share}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"returns": self.returns, "tried": np.flatnonzero(self.tried)}
+        used = np.flatnonzero(self.tried)
+        return super().state_dict() | {"returns": self.returns, "tried": (used, self.tried[used])}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "returns" in state:
             super().load_state_dict(state)
-            self.returns, self.tried[state["tried"]] = state["returns"], True
+            # Without counts, the pairs were each tried once.
+            used, counts = state["tried"] if isinstance(state["tried"], tuple) else (state["tried"], 1)
+            self.returns, self.tried[used] = state["returns"], counts

@@ -1,39 +1,94 @@
 """What a step is worth beside its count: whether it showed its episode something new, and by how rare a means."""
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-# An endless episode forgets what it has seen after this many observations, so that memory stays bounded.
+from sb3_lmc.exploration.observations import KINDS, as_rows, hashes, kinds_in
+
+# An endless episode forgets what it has seen after this many entries, so that memory stays bounded.
 EPISODE_MEMORY = 2**16
+# The mark of a rare action that changed nothing.
+IDLE = -1.0
+_RARE, _LARGEST_SURPRISE = 2, 10
+
+
+def within_reach(now: Any, then: Any, actions: np.ndarray) -> np.ndarray:
+    """The few coordinates that some rare action nearly always changes, when it changes anything.
+
+    In a view from the agent, they show what it faces and what it holds.
+    """
+    changed = as_rows(now) != as_rows(then)
+    worked, reached = changed.any(1), np.zeros(changed.shape[1], bool)
+    for action in np.unique(actions):
+        times = worked & (actions == action)
+        if 4 <= times.sum() <= worked.mean() / _RARE * (actions == action).sum():
+            usual = changed[times].mean(0) >= 0.8
+            reached |= usual & (usual.sum() <= max(4, len(usual) / 20))
+    return np.flatnonzero(reached)
 
 
 class Marks:
-    """A step's mark is `first * rarity(action)`.
+    """A step's mark is 0 if its episode had already seen the next observation, and else `rarity + bonus * surprise`.
 
-    `first` is 1 if the episode had not yet seen the next observation. `rarity` is the share of all steps that change
-    the observation, over that share for the action: opening a door is worth more than turning round.
+    `rarity` is the share of all steps that change the observation, over that share for the action: opening a door is
+    worth more than turning round. It is at most 1 if this action has already led the episode to the same kinds of
+    thing, so carrying a ball about earns little.
+
+    `surprise` is 0 unless the step shows a kind of thing that is new to its episode, such as an open red door. Then it
+    is 1/√(the share of episodes that have shown the rarest such kind), and at most 10. A new context adds half as much.
+
+    :ivar reach: The coordinates whose values are an observation's context. See `within_reach`.
     """
 
     def __init__(self, n_actions: int) -> None:
-        self.seen: dict[int, set[int]] = {}
+        # For each env: the observations, kinds, contexts, sets of kinds and (action, set of kinds) of its episode.
+        self.seen: dict[int, set[Any]] = {}
         self.steps, self.changes = [1] * n_actions, [1] * n_actions
+        self.episodes, self.reach = 0, np.zeros(0, int)
+        self.episodes_with: dict[int, int] = {}
+
+    def contexts(self, observations: Any) -> np.ndarray:
+        """A hash of each observation's context."""
+        return hashes(as_rows(observations).take(self.reach, 1))
+
+    def _surprise(self, seen: set[Any], kinds: Iterable[int]) -> float:
+        new = set(kinds) - seen
+        seen |= new
+        for kind in new:
+            self.episodes_with[kind] = self.episodes_with.get(kind, 0) + 1
+        rarest = min(map(self.episodes_with.__getitem__, new), default=math.inf)
+        return min(math.sqrt(self.episodes / rarest), _LARGEST_SURPRISE)
 
     def mark(
-        self, envs: list[int], starts: list[bool], now: list[int], then: list[int], actions: list[int]
+        self, envs: list[int], starts: list[bool], now: Any, then: Any, actions: list[int], bonus: float
     ) -> np.ndarray:
-        """The marks of steps in order, from the hashes of their observations. `starts` marks an episode's first."""
+        """The marks of steps in order, from batches of their observations. `starts` marks an episode's first."""
         marks, steps, changes = [], self.steps, self.changes
         all_steps, all_changes = sum(steps), sum(changes)
-        for env, start, current, following, action in zip(envs, starts, now, then, actions, strict=True):
+        (kinds, sets), earlier = kinds_in(then), None
+        contexts = (self.contexts(then) % KINDS + KINDS).tolist() if len(self.reach) else None
+        rows = zip(envs, starts, hashes(now).tolist(), hashes(then).tolist(), sets.tolist(), actions, strict=True)
+        for row, (env, start, current, following, together, action) in enumerate(rows):
             if start or env not in self.seen or len(self.seen[env]) >= EPISODE_MEMORY:
-                self.seen[env] = {current}
-            changed = current != following
+                self.seen[env], self.episodes = {current}, self.episodes + 1
+                earlier = kinds_in(now)[0] if earlier is None else earlier
+                self._surprise(self.seen[env], earlier[row].tolist())
+            seen, changed = self.seen[env], current != following
             steps[action], all_steps = steps[action] + 1, all_steps + 1
             changes[action], all_changes = changes[action] + changed, all_changes + changed
-            first = following not in self.seen[env]
-            marks.append(first * all_changes * steps[action] / (all_steps * changes[action]))
-            self.seen[env].add(following)
+            rarity = all_changes * steps[action] / (all_steps * changes[action])
+            mark = IDLE if not changed and rarity >= _RARE else 0.0
+            if following not in seen:
+                mark = min(rarity, 1) if (action, together) in seen else rarity
+                if together not in seen:
+                    mark += bonus * self._surprise(seen, kinds[row].tolist())
+                if contexts and contexts[row] not in seen:
+                    mark += bonus / 2 * self._surprise(seen, [contexts[row]])
+                seen.update((following, together, (action, together)))
+            marks.append(mark)
         return np.array(marks, np.float32)
 
     def state_dict(self) -> dict[str, Any]:

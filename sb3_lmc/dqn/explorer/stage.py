@@ -9,11 +9,11 @@ import torch
 
 from sb3_lmc.buffers.batches import CURRENT, NEXT, Batches
 from sb3_lmc.common.checks import DivergenceError, InputError
-from sb3_lmc.dqn.explorer.marks import Marks
+from sb3_lmc.dqn.explorer.marks import IDLE, Marks, within_reach
 from sb3_lmc.dqn.generators import global_seed
 from sb3_lmc.dqn.learners import CompiledLearner, Learner, TorchLearner
 from sb3_lmc.dqn.learners.choice import obstacle
-from sb3_lmc.dqn.scaling import Follower, in_pieces, observations_at, sample_of
+from sb3_lmc.dqn.scaling import Follower, in_pieces, observations_at, sample_slots
 from sb3_lmc.dqn.settings import ExploreSettings
 from sb3_lmc.dqn.stages import Supplies
 from sb3_lmc.dqn.update_rule import UpdateRule
@@ -53,6 +53,13 @@ class Explorer(Follower):
         """Whether an observation is an index, in any form. W then draws evenly over (observation, action) pairs."""
         return self.discrete and not self.aliased
 
+    def trials(self, observations: Any) -> tuple[int, Any]:
+        """How often the explorer tries each action in a context before it trusts W, and each row's context."""
+        wanted = self.settings.first_tries
+        if wanted and self.is_tabular():
+            return 1, hashes(observations)
+        return (wanted, self.marks.contexts(observations)) if wanted and len(self.marks.reach) else (0, None)
+
     def task_weight(self) -> float:
         """The factor of Q in the explorer's score. A Q that knows only costs, and no novelty, would hold it back."""
         return self.settings.task_weight / self.task_scale if self.has_gained or self.aliased else 0.0
@@ -69,10 +76,14 @@ class Explorer(Follower):
         if buffer.marks is None:
             buffer.marks = np.ones(buffer.rewards.shape, np.float32)
         if measure:
-            sample = sample_of(buffer)
+            sampled = sample_slots(buffer)
+            sample = observations_at(buffer, sampled, NEXT)
             recur = 2 * len(np.unique(hashes(sample))) <= len(parts(sample)[0])
             self.discrete = all(are_codes(part) or (recur and part.dtype.kind != "f") for part in parts(sample))
             self.aliased = self.discrete and bool(np.count_nonzero(as_rows(sample), 1).max() > 1)
+            if self.aliased:
+                now = observations_at(buffer, sampled, CURRENT)
+                self.marks.reach = within_reach(now, sample, buffer.actions.take(sampled))
             if counted := self.novelty.calibrate(sample):
                 for piece in in_pieces(buffer, np.arange(buffer.size() * buffer.n_envs)):
                     self._count(buffer, piece, observations_at(buffer, piece, NEXT))
@@ -80,10 +91,11 @@ class Explorer(Follower):
             following = observations_at(buffer, piece, NEXT)
             if not counted:
                 self._count(buffer, piece, following)
-            if self.discrete:
-                keys = (hashes(one).tolist() for one in (observations_at(buffer, piece, CURRENT), following))
+            if self.aliased:
                 envs, starts = (piece % buffer.n_envs).tolist(), self._starts(buffer, piece).tolist()
-                buffer.marks.put(piece, self.marks.mark(envs, starts, *keys, buffer.actions.take(piece).tolist()))  # type: ignore[call-arg]
+                now, actions = observations_at(buffer, piece, CURRENT), buffer.actions.take(piece).tolist()
+                marks = self.marks.mark(envs, starts, now, following, actions, self.settings.discovery_bonus)
+                buffer.marks.put(piece, marks)
             else:
                 buffer.marks.put(piece, 1)
         if self.first_reward_step < 0 and len(paid := np.flatnonzero(buffer.rewards.take(slots) > 0)):
@@ -102,11 +114,16 @@ class Explorer(Follower):
     def prepare(self, batches: Batches, supplies: Supplies) -> None:
         batches.futures = np.zeros(batches.actions.shape, np.float32)
         self.has_gained = self.has_gained or bool(batches.returns.max() > _SMALLEST_SCALE)
+        buffer = supplies.buffer
+        if self.settings.idle_cost and self.aliased:
+            # Only the first step pays, so that a return is not blamed for what exploring did after it.
+            batches.returns = batches.returns - self.settings.idle_cost * np.float32(
+                buffer.marks.take(batches.slots) == IDLE
+            )
         if not (self.settings.novelty_weight and self.aliased):
             return
-        buffer = supplies.buffer
         trail, weights = buffer.trail(batches.slots, buffer.n_steps, buffer.gamma)
-        marks = buffer.marks.take(trail)
+        marks = np.sqrt(np.maximum(buffer.marks.take(trail), 0))  # or discoveries would drown the plain new views
         rate = _FAST if self.mean_square else 1
         self.mean_mark += rate * (float(marks[0].mean()) - self.mean_mark)
         self.mean_square += rate * (float(np.square(marks[0]).mean()) - self.mean_square)
@@ -132,7 +149,11 @@ class Explorer(Follower):
             settings.explorer_steps or (5 if self.aliased else 1),
         )
         trail, weights = buffer.trail(slots, steps, gamma)
-        bonuses = buffer.marks.take(trail) * (weights > 0) if self.aliased else (weights > 0).astype(np.float32)
+        bonuses = (
+            np.maximum(buffer.marks.take(trail), 0) * (weights > 0)
+            if self.aliased
+            else (weights > 0).astype(np.float32)
+        )
         if len(wanted := np.flatnonzero(bonuses)):
             found = np.asarray(self.novelty.bonus(observations_at(buffer, trail.take(wanted), NEXT)))
             if found.shape != wanted.shape or not 0 <= found.min() <= found.max() < math.inf:
@@ -143,6 +164,7 @@ class Explorer(Follower):
         self.mean_bonus += max(_SLOW, 1 / (self.updates + 1)) * (float(bonuses[0].mean()) - self.mean_bonus)
         batches = buffer.gather(slots, None, n_steps=steps, gamma=gamma)
         # At a termination W goes on as from a typical state, so that ending an episode is neither feared nor sought.
+        # Real-valued bonuses are so uneven that most states are far below the mean, and would seek it. There it is 0.
         after_end = (batches.discounts == 0) * gamma ** np.count_nonzero(weights, 0) * self.mean_future
         batches.returns = (bonuses * weights).sum(0) * ((1 - gamma) / (self.mean_bonus or 1)) + after_end
         batches.futures = np.zeros(slots.shape, np.float32)
@@ -169,7 +191,7 @@ class Explorer(Follower):
         if not loss < math.inf:
             raise DivergenceError("The explorer's loss is no longer finite. Lower `explorer_learning_rate`.")
         assert batches.futures is not None
-        self.updates, self.mean_future = self.updates + 1, float(batches.futures.mean())
+        self.updates, self.mean_future = self.updates + 1, float(batches.futures.mean()) * self.discrete
 
     def statistics(self) -> dict[str, float]:
         found = {
