@@ -45,12 +45,14 @@ class Batches:
         self.actions = _conformed("actions", self.actions, shape, np.int64)
         self.returns = _conformed("returns", self.returns, shape)
         self.discounts = _conformed("discounts", self.discounts, shape)
-        for name in ("step_fractions", "weights", "errors", "futures"):
-            if (array := getattr(self, name)) is not None:
-                setattr(self, name, _conformed(name, array, shape))
-        for name in ("member_weights", "target_offsets"):
-            if (array := getattr(self, name)) is not None:
-                setattr(self, name, _conformed(name, array, (*shape, members)))
+        if not (self.step_fractions is self.weights is self.errors is self.futures is None):
+            for name in ("step_fractions", "weights", "errors", "futures"):
+                if (array := getattr(self, name)) is not None:
+                    setattr(self, name, _conformed(name, array, shape))
+        if self.member_weights is not None:
+            self.member_weights = _conformed("member_weights", self.member_weights, (*shape, members))
+        if self.target_offsets is not None:
+            self.target_offsets = _conformed("target_offsets", self.target_offsets, (*shape, members))
         if self.masks is not None:
             self.masks = _conformed("masks", self.masks, (2, *shape, actions or self.masks.shape[-1]), np.bool_)
         if self.current_masks is not None:

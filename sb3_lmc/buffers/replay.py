@@ -20,6 +20,7 @@ from sb3_lmc.buffers.returns import fill_trail, follow, number_rows
 from sb3_lmc.buffers.saved_state import ARRAYS, REPLAY_FORMAT, fill, state_of
 from sb3_lmc.buffers.selectors import SAVED_SELECTORS, EvenSelector, Selector
 from sb3_lmc.buffers.store import Observation, ObservationStore, as_bytes
+from sb3_lmc.buffers.storing import close_episode, of_env, write_step
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.common.memory import available_memory, require_memory
 from sb3_lmc.persistence.files import check_format
@@ -32,10 +33,9 @@ _TERMS = 2**16  # the most rewards that are held at once while returns are summe
 _BYTES, _INDEXED_BYTES = 48, 160
 
 
-def _of_env(observations: Any, env: int) -> Observation:
-    if isinstance(observations, dict):
-        return {key: part[env] for key, part in observations.items()}
-    return observations[env]
+def _flat(array: np.ndarray, dtype: type = np.float32) -> np.ndarray:
+    """As a routine reads it. A user may have put an array of another kind in the place of one of the buffer's."""
+    return np.asarray(array, dtype).ravel()
 
 
 class EpisodeReplayBuffer(ReplayBuffer):
@@ -193,7 +193,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
             if row in moved:
                 store.hold(moved[row])
             else:
-                observation = _of_env(store.read(np.array([row])), 0)
+                observation = of_env(store.read(np.array([row])), 0)
                 moved[row] = store.put(observation, as_bytes(observation))
             store.release(row)
             rows[place] = moved[row]
@@ -227,14 +227,8 @@ class EpisodeReplayBuffer(ReplayBuffer):
     def end_episodes(self) -> None:
         """Declare that the envs were reset, so that the next transitions start new episodes."""
         for env in range(self.n_envs):
-            self._close(env)
+            close_episode(self, env)
         self.selector.interrupted()
-
-    def _close(self, env: int) -> None:
-        if (episode := self._open[env]) is not None:
-            self.store.release(episode[0])
-            self.store.release(episode[2])
-            self._open[env] = None
 
     @uninterrupted
     def add(
@@ -253,53 +247,17 @@ class EpisodeReplayBuffer(ReplayBuffer):
         :param action: Counted from 0, whatever the space's `start`. A combination may be given as the env takes it.
         :param masks: (envs, actions), the legal actions at `obs`. `next_masks` are those at `next_obs`.
         """
-        obs, next_obs, actions, rewards, dones = self._reader.read(obs, next_obs, action, reward, done, infos)
+        step = self._reader.read(obs, next_obs, action, reward, done, infos)
         if masks is not None or next_masks is not None:
             masks, next_masks = self._reader.masks(masks), self._reader.masks(next_masks)
         if not self._surely_fits:
-            self._check_memory(obs, next_obs, masks is not None)
+            self._check_memory(step[0], step[1], masks is not None)
         if len(self.rows) < self.buffer_size:
             self._reserve()
         if masks is not None and self.masks is None:
             self.masks = np.ones((self.buffer_size, self.n_envs, 2, self.n_actions), bool)
-        position, store = self.pos, self.store
-        for env in range(self.n_envs):
-            slot = position * self.n_envs + env
-            if self.full:
-                if self.pairs is not None:
-                    self._unindex(self.pairs, slot)
-                for row in self.rows[position, env].tolist():
-                    store.release(row)
-            current, following = _of_env(obs, env), _of_env(next_obs, env)
-            contents, next_contents = as_bytes(current), as_bytes(following)
-            episode = self._open[env]
-            if episode is not None and episode[1] == contents:
-                self.ends[position - 1, env] = False
-                row, _, first_row, first_mask = episode
-            else:
-                self._close(env)
-                row = first_row = store.put(current, contents)
-                store.hold(first_row)
-                first_mask = None if masks is None else masks[env].copy()
-            # The transition takes over the episode's reference to `row`, and takes its own to the other two.
-            next_row = store.put(following, next_contents)
-            store.hold(next_row)
-            store.hold(first_row)
-            self._open[env] = (next_row, next_contents, first_row, first_mask)
-            self.rows[position, env] = (row, next_row, first_row)
-            self.actions[position, env, 0] = actions[env]
-            self.rewards[position, env] = rewards[env]
-            self.dones[position, env] = ended = dones[env]
-            timed_out = ended and self.handle_timeout_termination and infos[env].get("TimeLimit.truncated", False)
-            self.timeouts[position, env] = timed_out
-            self.ends[position, env] = True
-            if self.masks is not None:
-                self.masks[position, env, 0] = True if next_masks is None else next_masks[env]
-                self.masks[position, env, 1] = True if first_mask is None else first_mask
-            if self.pairs is not None:
-                self._index(self.pairs, slot)
-            if ended:
-                self._close(env)
+        position = self.pos
+        write_step(self, step, infos, masks, next_masks)
         if self.selector.follows_storing:
             self.selector.stored(position * self.n_envs, self.rewards[position], self.dones[position])
         self.pos, self.added = (position + 1) % self.buffer_size, self.added + 1
@@ -333,15 +291,16 @@ class EpisodeReplayBuffer(ReplayBuffer):
         gamma: float | None = None,
     ) -> Batches:
         """The batches at (G, B) slots. A transition's slot is its position times `n_envs`, plus its env."""
-        flat = slots.astype(np.int64, copy=False).ravel()
+        flat, kinds = _flat(slots, np.int64), 3 if first else 2
         last, returns, discounts = self._returns(
             flat, env, n_steps or self.n_steps, self.gamma if gamma is None else gamma
         )
         if len(self._seen) < len(self.store.references):
             self._seen = np.zeros(2 * len(self.store.references), np.int64)
-        observations = np.empty((3 if first else 2, slots.size), np.int64)
-        rows = np.empty(observations.size, np.int64)
-        if (count := number_rows(flat, last, self.rows.reshape(-1, 3), self._seen, rows, observations)) < 0:
+        observations, rows = np.empty(kinds * len(flat), np.int64), np.empty(kinds * len(flat), np.int64)
+        stored = _flat(self.rows, np.int32)
+        count = number_rows(flat, last, len(flat), kinds, stored, self._seen, len(self._seen), rows, observations)
+        if count < 0:
             raise InputError("The replay buffer's `rows` name an observation that it doesn't hold. It is damaged.")
         rows = rows[:count]
         masks = None
@@ -353,7 +312,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
         return Batches(
             rows=rows,
             read=partial(self._read, env),
-            observations=observations.reshape(len(observations), *slots.shape),
+            observations=observations.reshape(kinds, *slots.shape),
             actions=self.actions.take(slots),
             returns=returns.reshape(slots.shape),
             discounts=discounts.reshape(slots.shape),
@@ -388,19 +347,23 @@ class EpisodeReplayBuffer(ReplayBuffer):
         self, slots: np.ndarray, env: VecNormalize | None, n_steps: int, discount: float
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each slot: the last slot of its return, that return, and the discount of the value after it."""
-        last, (returns, discounts) = np.empty_like(slots), np.empty((2, len(slots)), np.float32)
-        if not self.rows.shape[:2] == self.rewards.shape == self.dones.shape == self.timeouts.shape == self.ends.shape:
-            raise InputError(f"The replay buffer's `rewards`, `dones` and `timeouts` need the shape {self.ends.shape}.")
-        stored = (self.rewards.ravel(), self.ends.ravel(), self.dones.ravel(), self.timeouts.ravel())
-        filled, steps = min(self.size() * self.n_envs, self.rewards.size), max(n_steps, 1)
-        chunk, gamma = max(_TERMS // steps, 1), np.float32(discount)
-        for start in range(0, len(slots), chunk):
-            part = slice(start, start + chunk)
-            terms = np.empty((2, steps, min(chunk, len(slots) - start)), np.float32)
-            if not follow(slots[part], stored, filled, self.n_envs, gamma, last[part], terms, discounts[part]):
-                raise IndexError(f"A slot is outside the {filled} that this buffer has filled.")
-            rewards = self._normalize_reward(terms[0], env)
-            returns[part] = rewards[0] if steps == 1 else np.add.reduce(rewards * terms[1])
+        shape, size, steps = self.ends.shape, len(slots), max(n_steps, 1)
+        if not (
+            self.rows.shape == (*shape, 3) and shape == self.rewards.shape == self.dones.shape == self.timeouts.shape
+        ):
+            raise InputError(f"The replay buffer's `rewards`, `dones` and `timeouts` need the shape {shape}.")
+        stored = (_flat(self.rewards), _flat(self.ends, np.bool_), _flat(self.dones), _flat(self.timeouts))
+        last, returns, discounts = np.empty(size, np.int64), np.empty(size, np.float32), np.empty(size, np.float32)
+        filled, gamma = min(self.size() * self.n_envs, self.rewards.size), np.float32(discount)
+        if not follow(slots, size, stored, filled, self.n_envs, steps, gamma, last, returns, discounts):
+            raise IndexError(f"A slot is outside the {filled} that this buffer has filled.")
+        if env is not None or type(self)._normalize_reward is not BaseBuffer._normalize_reward:
+            chunk = max(_TERMS // steps, 1)
+            for start in range(0, size, chunk):  # Each reward is normalised, and clipped, before the sum.
+                trail, weights = self.trail(slots[start : start + chunk], steps, float(gamma))
+                returns[start : start + chunk] = np.add.reduce(
+                    self._normalize_reward(stored[0].take(trail), env) * weights
+                )
         return last, returns, discounts
 
     def _read(self, env: VecNormalize | None, rows: np.ndarray) -> Observation:

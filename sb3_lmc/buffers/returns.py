@@ -4,39 +4,42 @@ import numpy as np
 
 from sb3_lmc.buffers.batches import NEXT
 from sb3_lmc.common.jit import kernel
+from sb3_lmc.common.routines import Flags, Floats, Int32s, Integers, routine
 
 
-@kernel(_nrt=False)
+@routine()
 def follow(
-    slots: np.ndarray,
-    stored: tuple,
+    slots: Integers,
+    size: int,
+    stored: tuple[Floats, Flags, Floats, Floats],
     filled: int,
     n_envs: int,
+    steps: int,
     gamma: np.float32,
-    last: np.ndarray,
-    terms: np.ndarray,
-    discounts: np.ndarray,
+    last: Integers,
+    returns: Floats,
+    discounts: Floats,
 ) -> bool:
-    """Fill, for each of N slots, its return's `last` slot, its `terms`, and the discount of the value after them.
+    """Fill, for each of `size` slots, its return's `last` slot, that return, and the discount of the value after it.
 
     Return whether all the slots were among the `filled` ones.
 
     :param stored: Each slot's reward, whether it ends what is stored of its episode, `done`, and whether by a timeout.
-    :param terms: (2, n_steps, N) the rewards, and their weights, which are 0 past the episode's end.
+    :param steps: The most rewards that a return sums.
     """
     rewards, ends, dones, timeouts = stored
-    for i in range(len(slots)):
-        slot, weight = slots[i], np.float32(1)
+    for i in range(size):
+        slot, weight = slots[i], gamma
         if not 0 <= slot < filled:
             return False
-        for step in range(terms.shape[1]):
-            goes_on = step == 0 or not (ends[slot] or dones[slot])
-            if step and goes_on:
-                slot = (slot + n_envs) % filled
-            terms[0, step, i], terms[1, step, i] = rewards[slot], weight if goes_on else 0
-            if goes_on:
-                weight *= gamma
-        last[i], discounts[i] = slot, weight if dones[slot] <= timeouts[slot] else 0
+        total = rewards[slot]
+        for _ in range(1, steps):
+            if ends[slot] or dones[slot]:
+                break
+            slot = (slot + n_envs) % filled
+            total += rewards[slot] * weight
+            weight *= gamma
+        last[i], returns[i], discounts[i] = slot, total, weight if dones[slot] <= timeouts[slot] else np.float32(0)
     return True
 
 
@@ -53,26 +56,34 @@ def fill_trail(
             weights[step, i] = weights[step - 1, i] * gamma if goes_on else 0
 
 
-@kernel(_nrt=False)
+@routine()
 def number_rows(
-    slots: np.ndarray, last: np.ndarray, rows: np.ndarray, seen: np.ndarray, distinct: np.ndarray, numbers: np.ndarray
+    slots: Integers,
+    last: Integers,
+    size: int,
+    kinds: int,
+    rows: Int32s,
+    seen: Integers,
+    stored: int,
+    distinct: Integers,
+    numbers: Integers,
 ) -> int:
-    """`np.unique(..., return_inverse=True)` of the slots' observation rows, without the sort. Return their count.
+    """`np.unique(..., return_inverse=True)` of `size` slots' observation rows, without the sort. Return their count.
 
-    That is -1 if a row is not in the store.
+    That is -1 if a row is not among the `stored` ones.
 
-    :param rows: (slots in the buffer, 3). The NEXT row is read at `last`.
+    :param rows: (slots in the buffer, 3), flat. The NEXT row is read at `last`.
     :param seen: Scratch with an entry for each row of the store. It may hold anything but negative numbers.
-    :param numbers: (2 or 3, N) gets each observation's position in `distinct`.
+    :param numbers: (`kinds`, `size`), flat. It gets each observation's position in `distinct`.
     """
     count = 0
-    for which in range(len(numbers)):
-        for i in range(len(slots)):
-            row = rows[last[i] if which == NEXT else slots[i], which]
-            if not 0 <= row < len(seen):
+    for which in range(kinds):
+        for i in range(size):
+            row = rows[3 * (last[i] if which == NEXT else slots[i]) + which]
+            if not 0 <= row < stored:
                 return -1
             if seen[row] >= count or distinct[seen[row]] != row:
                 seen[row], distinct[count] = count, row
                 count += 1
-            numbers[which, i] = seen[row]
+            numbers[which * size + i] = seen[row]
     return count

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3_lmc.buffers.pairs import PairIndex
+from sb3_lmc.buffers.uniform import uniform_integers
 from sb3_lmc.common.jit import kernel
 
 # Added to each error, so that no transition is out of reach for good.
@@ -33,7 +34,7 @@ class Selector:
 
     def choose(self, rng: np.random.Generator, filled: int, shape: tuple[int, int]) -> np.ndarray:
         """The slots of `shape[0]` batches."""
-        return rng.integers(filled, size=shape[0] * shape[1]).reshape(shape)
+        return uniform_integers(rng, filled, shape)
 
     def weights(self, slots: np.ndarray) -> np.ndarray | None:
         """Each chosen transition's weight in the loss, or None if all have 1."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_lmc.dqn.learners import Learner
+from sb3_lmc.dqn.learners import CompiledLearner, Learner
 from sb3_lmc.optim.noise import fill_normal
 
 Memory = dict[str, Any]
@@ -50,7 +50,10 @@ class Situation:
 
     def with_epsilon(self, actions: np.ndarray, epsilon: float) -> np.ndarray:
         """`actions`, each replaced by a random one with this chance."""
-        if epsilon > 0:
+        if epsilon > 0 and len(actions) == 1:  # the same draws, with no array
+            if self.rng.random() < epsilon:
+                actions[0] = self.random_action(0)
+        elif epsilon > 0:
             for row, coin in enumerate(self.rng.random(len(actions)).tolist()):
                 if coin < epsilon:
                     actions[row] = self.random_action(row)
@@ -179,6 +182,14 @@ class SampleActor(Actor):
         if "member" not in memories[0]:
             return np.maximum.reduce(values, 1)
         return values[np.arange(len(values)), [memory["member"] for memory in memories]]
+
+    def explore(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
+        """`Actor.explore`. Where the scores are plain Q-values, the compiled learner finds the best action itself."""
+        learner = situation.learner
+        is_plain = type(self) is SampleActor and situation.masks is None and not (self.noise_size or memories[0])
+        if is_plain and type(learner) is CompiledLearner:
+            return situation.with_epsilon(learner.best_actions(situation.observations), situation.epsilon)
+        return super().explore(situation, memories)
 
     def forget_weights(self, size: int) -> None:
         """Drop each memory whose weights no longer fit the network, which now has `size` trainable ones."""

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
@@ -24,7 +24,7 @@ from torch import Tensor
 from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.buffers.batches import Batches
 from sb3_lmc.common.checks import DivergenceError, InputError, choice, integer, known_names
-from sb3_lmc.dqn import acting, assembly, checkpoint, collecting, planning, replays, restoring
+from sb3_lmc.dqn import acting, assembly, checkpoint, collecting, planning, replays, restoring, unwatched
 from sb3_lmc.dqn.actors import Actor, SampleActor, State
 from sb3_lmc.dqn.explorer import Explorer, ExplorerActor
 from sb3_lmc.dqn.generators import Generators
@@ -348,6 +348,10 @@ class BaseDQN(DQN):
         self._trainer.follow_other_training()
         while self._waiting_checkpoints:
             checkpoint.write_checkpoint(self, self._waiting_checkpoints.pop(0))
+        step = self._wiring.begin_rollout(type(callback) is not ConvertCallback or callback.callback is not None)
+        is_own = env is self.env and kwargs.get("replay_buffer") is self.replay_buffer
+        if step is not None and is_own and self._stopped_rollout is None:
+            return unwatched.collect(self, step, train_freq, kwargs.get("log_interval"))
         collect = super().collect_rollouts
         if isinstance(env.unwrapped, SubprocVecEnv):  # an unread answer would put a worker a step ahead for good
             collect = uninterrupted(collect)
@@ -369,7 +373,7 @@ class BaseDQN(DQN):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        collecting.store(self, super()._store_transition, replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        collecting.store(self, replay_buffer, buffer_action, new_obs, reward, dones, infos, super()._store_transition)
 
     def _on_step(self) -> None:
         if self.target_update_gradient_steps == 0:

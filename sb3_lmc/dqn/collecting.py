@@ -1,11 +1,13 @@
 """What the shell adds to SB3's collection of steps: masks, true episode boundaries, and stops that lose nothing."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3 import DQN
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -85,7 +87,6 @@ def collect(
     **kwargs: Any,
 ) -> RolloutReturn:
     """A rollout by `sb3s`, or the rest of one that was stopped, so that updates fall on the same steps."""
-    model._wiring.begin_rollout(type(callback) is not ConvertCallback or callback.callback is not None)
     if model._stopped_rollout is None:
         rollout = sb3s(env, callback, train_freq, *args, **kwargs)
     else:
@@ -110,26 +111,40 @@ def collect(
 
 def store(
     model: Any,
-    sb3s: Callable[..., None],
     buffer: Any,
     actions: np.ndarray,
     new_obs: Any,
     rewards: np.ndarray,
     dones: np.ndarray,
     infos: list[dict[str, Any]],
-) -> None:
-    """Store one step of each env. `sb3s` is SB3's `_store_transition`."""
+    sb3s: Callable[..., None] | None = None,
+) -> int:
+    """Store one step of each env, and return how many episodes it ended.
+
+    :param sb3s: The next `_store_transition` after the shell's, if that may be other than SB3's.
+    """
     model._last_episode_starts, model._stored_at, normaliser = dones, model.num_timesteps, model._vec_normalize_env
     model._actor.observe(rewards if normaliser is None else normaliser.get_original_reward(), dones)
     if model._last_masks is not None:
         masks, model._last_masks = model._last_masks, current_masks(model.env, model._numbering)
         buffer = WithMasks(buffer, masks, masks_of_next(model.env, model._last_masks, dones, infos, model._numbering))
-    if normaliser is None and isinstance(model.replay_buffer, EpisodeReplayBuffer) and True not in dones.tolist():
+    ended = len(dones) - dones.tolist().count(False)
+    if (
+        normaliser is None
+        and isinstance(model.replay_buffer, EpisodeReplayBuffer)
+        and (not ended or sb3s is None and type(new_obs) is np.ndarray)
+    ):
         # SB3 copies every observation, which it needs to do only to put a final one in its place.
-        buffer.add(model._last_obs, new_obs, actions, rewards, dones, infos)
+        next_obs = new_obs.copy() if ended else new_obs
+        for env in dones.nonzero()[0].tolist() if ended else ():
+            if (final := infos[env].get("terminal_observation")) is not None:
+                next_obs[env] = final
+        buffer.add(model._last_obs, next_obs, actions, rewards, dones, infos)
         model._last_original_obs, model._last_obs = model._last_obs, new_obs
     else:
+        sb3s = sb3s or functools.partial(DQN._store_transition, model)
         _store_as_sb3(model, sb3s, buffer, actions, new_obs, rewards, dones, infos)
+    return ended
 
 
 @uninterrupted

@@ -1,18 +1,38 @@
-"""The VecEnv that we put around one env. SB3's deep copies cost more than a compiled action does."""
+"""Steps the envs of a `DummyVecEnv` without SB3's deep copies, which cost more than a compiled action does."""
 
 import copy
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 
+def step_all(envs: Any, actions: np.ndarray) -> VecEnvStepReturn:
+    """What `envs.step(actions)` returns, for a `DummyVecEnv` whose observations are arrays."""
+    observations, rewards, dones, infos = envs.buf_obs[None], envs.buf_rews, envs.buf_dones, envs.buf_infos
+    envs.actions = actions
+    for index, env in enumerate(envs.envs):
+        observation, rewards[index], terminated, truncated, info = env.step(actions[index])
+        dones[index] = done = terminated or truncated
+        info["TimeLimit.truncated"], infos[index] = truncated and not terminated, info
+        if done:
+            info["terminal_observation"] = observation
+            observation, envs.reset_infos[index] = env.reset()
+        observations[index] = observation
+    copies = [info.copy() if len(info) == 1 else copy.deepcopy(info) for info in infos]
+    return observations.copy(), rewards.copy(), dones.copy(), copies
+
+
 class SingleEnv(DummyVecEnv):
-    """A `DummyVecEnv` that is quicker with one env whose observations are arrays. It returns the same values."""
+    """The VecEnv that we put around one env. It takes any number, and returns what a `DummyVecEnv` does, sooner."""
 
     def step_wait(self) -> VecEnvStepReturn:
-        if self.num_envs > 1 or None not in self.buf_obs:
+        """Step each env with the action that `step_async` was given."""
+        if None not in self.buf_obs:
             return super().step_wait()
+        if self.num_envs > 1:
+            return step_all(self, self.actions)
         env, observations = self.envs[0], self.buf_obs[None]  # type: ignore[index]
         observation, reward, terminated, truncated, info = env.step(self.actions[0])
         info = copy.deepcopy(info) if info else {}
@@ -20,5 +40,5 @@ class SingleEnv(DummyVecEnv):
         if done := bool(terminated or truncated):
             info["terminal_observation"] = copy.copy(observation)
             observation, self.reset_infos[0] = env.reset()
-        observations[0], self.buf_rews[0] = observation, reward
-        return observations.copy(), self.buf_rews.copy(), np.array([done]), [info]
+        observations[0], self.buf_rews[0], self.buf_dones[0] = observation, reward, done
+        return observations.copy(), self.buf_rews.copy(), self.buf_dones.copy(), [info]

@@ -74,8 +74,11 @@ class Trainer:
         )
 
     def prepare(self, batches: Batches) -> None:
-        for stage in self.wiring.stages.values():
-            stage.prepare(batches, self._supplies())
+        """Have each stage add to freshly drawn `batches`."""
+        if stages := self.wiring.stages:
+            supplies = self._supplies()
+            for stage in stages.values():
+                stage.prepare(batches, supplies)
 
     def _draw(self, wanted: int, batch_size: int, first: bool) -> Batches:
         model, buffer, normaliser = self.model, self.wiring.buffer, self.model._vec_normalize_env
@@ -105,9 +108,10 @@ class Trainer:
     @uninterrupted
     def _update(self, binding: Binding, wanted: int, batch_size: int) -> tuple[int, float, float]:
         """Make up to `wanted` updates. Return how many, their mean loss, and their mean Feel-Good term."""
-        model, rule = self.model, self._rule()
-        for stage in self.wiring.stages.values():
-            stage.before_draw(self._supplies())
+        model, rule, stages = self.model, self._rule(), self.wiring.stages.values()
+        supplies: Any = self._supplies() if stages else None
+        for stage in stages:
+            stage.before_draw(supplies)
         self.latest = batches = self._draw(wanted, batch_size, first=rule.feel_good > 0)
         if rule.advantage and batches.masks is not None:
             batches.current_masks = self.wiring.buffer.current_masks(batches.slots)
@@ -128,8 +132,8 @@ class Trainer:
             raise self._divergence()
         if reports:
             self.wiring.buffer.selector.report(batches.slots, batches.errors)
-        for stage in self.wiring.stages.values():
-            stage.finish(batches, self._supplies())
+        for stage in stages:
+            stage.finish(batches, supplies)
         return len(batches.actions), loss, rule.feel_good * first_value
 
     def train(self, gradient_steps: int, batch_size: int) -> None:

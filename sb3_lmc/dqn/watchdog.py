@@ -50,7 +50,7 @@ def _has_lost_the_goal(rewards: np.ndarray, ended: np.ndarray) -> bool:
 
 
 def _has_died(observations: Any, values: np.ndarray) -> bool:
-    return len(np.unique(hashes(observations))) >= 4 and bool(np.ptp(values, axis=0).max() <= 1e-7 * abs(values).max())
+    return bool(np.ptp(values, axis=0).max() <= 1e-7 * abs(values).max()) and len(np.unique(hashes(observations))) >= 4
 
 
 class Watchdog:
@@ -65,7 +65,7 @@ class Watchdog:
         """Keep the best mean return of a stretch of episodes."""
         self.next_episode = count + _WINDOW // 3
         if len(returns := [episode["r"] for episode in episodes][-_WINDOW:]) >= _WINDOW // 3:
-            self.best_mean = max(self.best_mean, float(np.mean(returns)))
+            self.best_mean = max(self.best_mean, float(sum(returns)) / len(returns))
 
     def is_due(self, steps: int, has_ended: bool) -> bool:
         if steps < self.looked_at:  # a new run

@@ -12,7 +12,7 @@ from stable_baselines3.common.utils import LinearSchedule, get_parameters_by_nam
 
 from sb3_lmc.buffers import EpisodeReplayBuffer
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.dqn import assembly, replays
+from sb3_lmc.dqn import assembly, replays, unwatched
 from sb3_lmc.dqn.acting import bypassed_actor, own_sampling, policy_chooses
 from sb3_lmc.dqn.actors import SampleActor
 from sb3_lmc.dqn.collecting import read_masks
@@ -31,6 +31,7 @@ from sb3_lmc.persistence.interrupts import uninterrupted
 
 _EPSILONS = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction", "exploration_steps")
 _LARGEST_ADAM_STEP = 0.005
+_LOOK_STEPS, _NOW = 256, (0, 0)
 
 
 class Wiring:
@@ -50,7 +51,8 @@ class Wiring:
         self.link = SamplerLink(names) if (names := list(assembly.sampler_settings(model))) else None
         self.stages: dict[str, Stage] = {}
         self.steady: Learner | None = None
-        self.may_change, self.has_own_methods, self.watched_episode = True, True, -1
+        self.may_change, self.has_own_methods, self.step_env = True, True, None
+        self.next_look = _NOW
         self.said: set[str] = set()
         self.has_named_step = False
         self.lr_schedule = model.lr_schedule
@@ -76,7 +78,7 @@ class Wiring:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"binding": None, "steady": None, "sample": None}
+        return vars(self) | {"binding": None, "steady": None, "sample": None, "step_env": None}
 
     def state_dict(self) -> dict[str, Any]:
         return {name: stage.state_dict() for name, stage in self.stages.items()}
@@ -308,7 +310,7 @@ class Wiring:
         self.sets_own_rate, self.has_own_train = (
             bool(overridden(model, name)) for name in ("_update_learning_rate", "train")
         )
-        self.steady, self.attributes, self.watched_episode = None, len(vars(model)), -1
+        self.steady, self.attributes, self.next_look = None, len(vars(model)), _NOW
         self.binding = Binding(policy, reason is None, bounded, lambda *given: model.compute_loss(*given))
         preconditions = self._sampler() is not None and policy.optimizer.param_groups[0].get("bias_factor")
         rescales = "rescaling" in self.stages and preconditions and not model.overrides_loss()
@@ -327,6 +329,7 @@ class Wiring:
         self._bind()
         self.may_change = True
         self.has_own_methods = self._is_patched() or not type(model).__module__.startswith("sb3_lmc.")
+        self.step_env = None if self.has_own_methods else unwatched.stepper(model)
 
     def _is_patched(self) -> bool:
         """Whether a method has been set on the model itself."""
@@ -341,17 +344,23 @@ class Wiring:
     def acting_learner(self) -> Learner:
         return self.bound_learner() or self._bind().learner
 
-    def begin_rollout(self, has_callback: bool) -> None:
-        """Only a callback or a method of the user's is handed the model during `learn`. Without them, look for changes
-        once a rollout or, with the compiled learner, once an episode: each look costs a tenth of a light step.
+    def begin_rollout(self, has_callback: bool) -> Any:
+        """Return the function that steps the env for `unwatched.collect`, or None if the rollout must be SB3's.
+
+        Only a callback or a method of the user's is handed the model during `learn`. Without them, look for changes
+        once a rollout or, with the compiled learner, once an episode has ended and `_LOOK_STEPS` have passed: a look
+        costs as much as a light step.
+
+        :param has_callback: Whether the rollout has one.
         """
         self.may_change = has_callback or self.has_own_methods
         if self.may_change or not self._is_settled():
             self.steady = None
+        return None if self.may_change or self.model._waiting_checkpoints is None else self.step_env
 
     def _is_settled(self) -> bool:
-        model = self.model
-        return model._waiting_checkpoints is not None and self.watched_episode == model._episode_num
+        model, (episode, step) = self.model, self.next_look
+        return model._waiting_checkpoints is not None and (model._episode_num < episode or model.num_timesteps < step)
 
     def stepping_learner(self) -> Learner:
         if self.steady is None or self.may_change or self.binding is None:
@@ -373,7 +382,7 @@ class Wiring:
         if self.may_change or not self._is_settled():
             if not binding.can_train(model.policy):
                 return self._bind()
-            self.watched_episode = model._episode_num if binding.compiled else -1
+            self.next_look = (model._episode_num + 1, model.num_timesteps + _LOOK_STEPS) if binding.compiled else _NOW
         named = model.q_net is binding.network and model.q_net_target is binding.target
         if len(vars(model)) > self.attributes and not self._is_patched():
             self.attributes = len(vars(model))

@@ -301,3 +301,20 @@ def all_values(net: Layout, weights: Floats, inputs: Inputs, room: Pass, out: Fl
             room.rows[i] = start + i
         forward(net, weights, inputs, room, n)
         copy(out + start * each, room.q, n * each)
+
+
+@routine()
+def best_actions(net: Layout, weights: Floats, inputs: Inputs, room: Pass, out: Integers) -> None:
+    """Write into `out`, for every input, the first action to which any member gives the largest value."""
+    for start in range(0, inputs.rows, room.capacity):
+        n = room.capacity if start + room.capacity < inputs.rows else inputs.rows - start
+        for i in range(n):
+            room.rows[i] = start + i
+        forward(net, weights, inputs, room, n)
+        for i in range(n):
+            q, best = room.q + i * net.members * net.actions, 0
+            for a in range(net.actions):
+                for entry in range(a, net.members * net.actions, net.actions):
+                    if q[entry] > q[best]:
+                        best = entry
+            out[start + i] = best % net.actions

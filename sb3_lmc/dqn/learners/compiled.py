@@ -1,6 +1,7 @@
 """The compiled learner. Its kernels work in place on the memory of the parameters and of the optimizer's state."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from sb3_lmc.buffers.batches import Batches
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn._compiled.bounded import BoundedRoom
-from sb3_lmc.dqn._compiled.passes import Inputs, Layout, Pass, add_noise, all_values
+from sb3_lmc.dqn._compiled.passes import Inputs, Layout, Pass, add_noise, all_values, best_actions
 from sb3_lmc.dqn._compiled.steps import Memory, Step
 from sb3_lmc.dqn._compiled.updates import Cache, Data, run_updates
 from sb3_lmc.dqn.learners.reference import TorchLearner
@@ -120,6 +121,8 @@ class CompiledLearner:
             np.zeros(self.net.sizes[0], bool) if self.code is not None and self.net.input_major and not means else None
         )
         self.live_versions: list[int] = []
+        self.read_options = operator.itemgetter(*optimizer.defaults.keys() & optimizer.param_groups[0].keys())
+        self.options: tuple = ()
 
     def state_dict(self) -> dict[str, Any]:
         """The state of the policy and of its optimizer."""
@@ -175,10 +178,11 @@ class CompiledLearner:
                 raise ValueError(f"An observation in {observations} is outside {self.policy.observation_space}.")
             return self._one_hot(states)
         if self.plain_vectors:
-            features = np.array(observations, np.float32, order="C").reshape(len(observations), -1)
+            features = np.ascontiguousarray(observations, np.float32)
+            features = features if features.ndim == 2 else features.reshape(len(features), -1)
         else:
             features = self.network.features(obs_as_tensor(observations, self.policy.device)).contiguous().numpy()
-        if features.shape[1:] != (self.features,):
+        if features.ndim != 2 or features.shape[1] != self.features:
             raise InputError(f"The network takes {self.features} numbers, not the shape {features.shape}.")
         if self.code is None:
             return Inputs(len(features), features)
@@ -208,6 +212,18 @@ class CompiledLearner:
             weights = self.memory.effective
         values = self._values(weights, inputs)
         return values + self.prior_scale * self._values(self.prior, inputs) if len(self.prior) else values
+
+    def best_actions(self, observations: Any) -> np.ndarray:
+        """For each observation, the action to which any member gives the largest value.
+
+        :param observations: A batch.
+        """
+        if len(self.prior):
+            return self.values(observations).max(1).argmax(1)
+        inputs = self._inputs(observations)
+        actions = np.empty(inputs.rows, np.int64)
+        best_actions(self.net, self.memory.weights, inputs, self.acting_room, actions)
+        return actions
 
     def update(self, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
         """Make one update for each batch. Return the mean loss, and the mean best value of the first observations.
@@ -273,9 +289,12 @@ class CompiledLearner:
         group = optimizer.param_groups[0]
         live = self._live_rows(group) if count else None
         if self.adam:
-            taken = int(self.adam_steps[0])
-            self.adam_steps += count
-            return Step(True, np.array([group["lr"], *group["betas"], group["eps"]]), 0, taken, None, live)
+            taken = int(self.adam_steps.item(0))
+            self.adam_steps += np.float32(count)
+            return Step(True, np.array([group["lr"], *group["betas"], group["eps"]], float), 0, taken, None, live)
+        # The betas may be a list that is edited in place.
+        if (options := (self.read_options(group), *group.get("betas", ()))) != self.options:
+            self.options, self.settings = options, optimizer.kernel_settings(group)
         counter = group["noise_counter"]
-        group["noise_counter"] += count * len(self.memory.weights)
-        return Step(False, optimizer.kernel_settings(group), group["noise_key"], counter, optimizer.sums, live)
+        group["noise_counter"] += count * self.memory.size
+        return Step(False, self.settings, group["noise_key"], counter, optimizer.sums, live)

@@ -1,0 +1,65 @@
+"""SB3's rollout for a run that no callback or method of the user's takes part in.
+
+It leaves the model, its replay, its logs and the envs as SB3's loop would at every step. What it leaves out is the
+upkeep of a callback's `locals`, and the calls that exist to be overridden.
+"""
+
+import functools
+from typing import Any
+
+from stable_baselines3 import DQN
+from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+from sb3_lmc.dqn import acting, collecting
+from sb3_lmc.dqn.learners.changes import overridden
+from sb3_lmc.dqn.single_env import step_all
+
+# A user may have replaced one of these on a class, ours or SB3's.
+_SKIPPED = ("_sample_action", "_store_transition", "_update_info_buffer", "_update_current_progress_remaining")
+
+
+def stepper(model: Any) -> Any:
+    """The quickest function that steps the model's env. None if SB3's loop is needed even with no callback."""
+    env = model.env
+    if model.action_noise is not None or model.use_sde or overridden(model, *_SKIPPED):
+        return None
+    if overridden(super(DQN, model), "collect_rollouts", *_SKIPPED):
+        return None
+    if isinstance(env.unwrapped, SubprocVecEnv) or overridden(model.policy, "set_training_mode"):
+        return None
+    is_plain = type(env) is DummyVecEnv and None in env.buf_obs
+    if is_plain and not overridden(env, "step", "step_async", "step_wait", "_save_obs", "_obs_from_buf"):
+        return functools.partial(step_all, env)
+    return env.step
+
+
+def collect(model: Any, step: Any, train_freq: TrainFreq, log_interval: int | None) -> RolloutReturn:
+    """One rollout in the model's own env and replay.
+
+    :param step: What `stepper` gave.
+    :param train_freq: How much to collect.
+    :param log_interval: The episodes between logs.
+    """
+    if model._wiring.steady is None:  # Otherwise the compiled learner trains, which leaves the mode alone.
+        model.policy.set_training_mode(False)
+    counts_steps, steps, episodes = train_freq.unit is TrainFrequencyUnit.STEP, 0, 0
+    n_envs, buffer, numbering = model.n_envs, model.replay_buffer, model._numbering
+    while (steps if counts_steps else episodes) < train_freq.frequency:
+        numbers = acting.act(model, model.num_timesteps < model.learning_starts and model.random_warmup)
+        new_obs, rewards, dones, infos = step(numbering.actions(numbers))
+        model.num_timesteps += n_envs
+        steps += 1
+        for info in infos:
+            if "episode" in info or "is_success" in info:
+                model._update_info_buffer(infos, dones)
+                break
+        ended = collecting.store(model, buffer, numbers, new_obs, rewards, dones, infos)
+        model._current_progress_remaining = 1.0 - model.num_timesteps / model._total_timesteps
+        model._on_step()
+        for _ in range(ended):
+            episodes += 1
+            model._episode_num += 1
+            if log_interval is not None and model._episode_num % log_interval == 0:
+                model.dump_logs()
+    return RolloutReturn(steps * n_envs, episodes, True)
