@@ -1,13 +1,13 @@
 """Stacked observations, with each frame stored once."""
 
-import bisect
-import itertools
 import math
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecTransposeImage
+
+from sb3_lmc.buffers.frame_lists import frame_list
 
 # Below this, a frame is hardly larger than the numbers that would point to it.
 MIN_FRAME_BYTES = 64
@@ -41,7 +41,11 @@ class FrameColumn:
     A frame is shared when its bytes equal those of a recent one. That assumes nothing about resets, lost lives or the
     order of the envs, so any sequence of observations reads back exactly; at worst it takes more room.
 
-    :param expected_rows: Address space for this many frames is reserved, and becomes memory as it fills.
+    :param space: The stacks' space.
+    :param expected_rows: About how many observations a full column holds.
+    :param axis: The axis of `space` along which the frames are joined.
+    :param depth: The frames in a stack.
+    :param n_envs: How many envs take turns to write.
     """
 
     def __init__(self, space: spaces.Space, expected_rows: int, axis: int, depth: int, n_envs: int) -> None:
@@ -50,9 +54,7 @@ class FrameColumn:
         self.axis, self.depth, self.expected_rows = axis % len(space.shape), depth, expected_rows
         self.frame_shape = tuple(size // depth if i == self.axis else size for i, size in enumerate(self.shape))
         self.table = np.zeros((0, depth), np.int32)
-        # Frames are numbered through a list of blocks. Adding a block copies nothing, which matters at gigabytes.
-        self.blocks: list[np.ndarray] = []
-        self.starts = [0]
+        self.frames = frame_list(self.frame_shape, self.dtype, expected_rows)
         self.references: list[int] = []
         self.free: list[int] = []
         # The frames seen last, oldest first. An episode's end brings an env two stacks before the others get a turn.
@@ -62,9 +64,12 @@ class FrameColumn:
         self.blank = bytes(math.prod(self.frame_shape) * self.dtype.itemsize)
 
     def expected_bytes(self, examples: np.ndarray | None) -> int:
-        return self.expected_rows * (len(self.blank) + 4 * self.depth + 8)
+        """The memory that a full column takes if its observations are like `examples`, or with None at worst."""
+        newest = None if examples is None else np.split(examples, self.depth, 1 + self.axis)[-1]
+        return self.expected_rows * (self.frames.bytes_each(newest) + 4 * self.depth + 8)
 
     def write(self, row: int, observation: np.ndarray) -> None:
+        """Put an observation into a row that is not in use."""
         if row >= len(self.table):
             self.table = np.concatenate([self.table, np.zeros((row + 1024, self.depth), np.int32)])
         frames = np.split(np.asarray(observation, self.dtype), self.depth, self.axis)
@@ -87,15 +92,11 @@ class FrameColumn:
             self.free.append(len(self.references))
             self.references.append(0)
         number = self.free.pop()
-        if number == self.starts[-1]:
-            size = max(self.expected_rows - number, number // 8 + 1)
-            self.blocks.append(np.zeros((size, *self.frame_shape), self.dtype))
-            self.starts.append(number + size)
-        block = bisect.bisect_right(self.starts, number) - 1
-        self.blocks[block][number - self.starts[block]] = np.frombuffer(contents, self.dtype).reshape(self.frame_shape)
+        self.frames.put(number, contents)
         return number
 
     def erase(self, row: int) -> None:
+        """Let the frames that only this row has be overwritten."""
         for number in self.table[row].tolist():
             self.references[number] -= 1
             if self.references[number] == 0:
@@ -104,22 +105,16 @@ class FrameColumn:
                     del self.recent[self.contents_of.pop(number)]
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        numbers = self.table.take(rows, axis=0)
-        if len(self.blocks) == 1:
-            frames = self.blocks[0].take(numbers, axis=0)
-        else:
-            frames = np.empty((*numbers.shape, *self.frame_shape), self.dtype)
-            for block, start in zip(self.blocks, self.starts, strict=False):
-                inside = (start <= numbers) & (numbers < start + len(block))
-                frames[inside] = block.take(numbers[inside] - start, axis=0)
+        """The observations in these rows, as a new array."""
+        frames = self.frames.take(self.table.take(rows, axis=0))
         return np.moveaxis(frames, 1, 1 + self.axis).reshape(len(rows), *self.shape)
 
     def state_dict(self) -> dict[str, Any]:
-        blocks = [block[: len(self.references) - start] for block, start in zip(self.blocks, self.starts, strict=False)]
-        return {"table": self.table, "blocks": blocks, "references": self.references, "free": self.free}
+        """The contents as plain data."""
+        return {"table": self.table, **self.frames.state_dict(), "references": self.references, "free": self.free}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.table, self.blocks = state["table"], list(state["blocks"])
-        self.references, self.free = state["references"], state["free"]
-        self.starts = [0, *itertools.accumulate(map(len, self.blocks))]
+        """Take over the contents in `state`."""
+        self.table, self.references, self.free = state["table"], state["references"], state["free"]
+        self.frames.load_state_dict(state)
         self.recent, self.contents_of = {}, {}

@@ -18,6 +18,7 @@ from sb3_lmc.envs.atari import AtariWrapper
 
 gym.register_envs(ale_py)
 IMAGE = spaces.Box(0, 255, (9, 8, 1), np.uint8)
+LARGE = spaces.Box(0, 255, (64, 64, 1), np.uint8)  # is compressed
 GAMMA, N_STEPS = 0.5, 3
 
 
@@ -57,6 +58,7 @@ MIXED = spaces.Dict({"image": IMAGE, "wide": spaces.Box(-1, 1, (20,)), "narrow":
 ENVS = {
     "grey": (lambda: VecTransposeImage(flicker()), {None: (0, 4)}),
     "colour": (lambda: VecTransposeImage(flicker(spaces.Box(0, 255, (16, 15, 3), np.uint8))), {None: (0, 4)}),
+    "large": (lambda: flicker(LARGE), {None: (-1, 4)}),
     "not_transposed": (flicker, {None: (-1, 4)}),
     "channels_first": (lambda: flicker(spaces.Box(0, 255, (2, 9, 8), np.uint8), 1), {None: (0, 4)}),
     "stacked_by_row": (lambda: VecTransposeImage(flicker(order="first")), {None: (1, 4)}),
@@ -171,7 +173,46 @@ def test_agents_share_frames_by_themselves_even_with_an_env_given_later():
 
 
 def test_a_buffer_too_large_for_memory_is_refused_at_its_shared_size(monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 4e9}))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 2e9}))
     model = EpsilonDQN("CnnPolicy", breakout(), buffer_size=1_000_000)
-    with pytest.raises(InputError, match=r"needs 7\.6 GB, and 4\.0 GB .* `buffer_size` below 5"):
+    with pytest.raises(InputError, match=r"needs 2\.6 GB, and 2\.0 GB .* `buffer_size` below 7"):
         model.learn(10)
+
+
+def test_the_memory_check_follows_how_well_frames_compress(monkeypatch):
+    class Fading(Flicker):
+        """Blank for its first steps, as a game's first screens are."""
+
+        blanks = 0
+
+        def step(self, action):
+            frame, *rest = super().step(action)
+            self.blanks += 1
+            return frame * (self.blanks > 5), *rest
+
+        def reset(self, **options):
+            return 0 * super().reset(**options)[0], {}
+
+    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 3e9}))
+    for kind, fits in ((Flicker, 0), (Fading, 5)):
+        env = VecFrameStack(make_vec_env(kind, seed=0, env_kwargs={"space": LARGE, "ending": 0, "repeats": 0}), 4)
+        buffer = make_buffer(env, 10**6)
+        with pytest.raises(InputError, match="Set `buffer_size` below"):
+            collect(env, buffer, [[]], 30)
+        assert fits <= buffer.size() <= 2 * fits
+
+
+def test_a_games_frames_are_kept_compressed_and_those_of_an_earlier_file_become_so(monkeypatch):
+    env, history = VecTransposeImage(breakout()), [[], []]
+    with monkeypatch.context() as earlier:
+        earlier.setattr("sb3_lmc.buffers.frame_lists.MIN_PACKED_BYTES", 10**9)
+        collect(env, whole := make_buffer(env, 100), history, 130)
+    assert whole.__getstate__()["store"]["columns"][None].keys() == {"table", "blocks", "references", "free"}
+    file = pickle.dumps(whole, 5)
+    buffer = pickle.loads(file)
+    assert_equal_samples(buffer, history)
+    assert len(pickle.dumps(buffer, 5)) < len(file) / 3
+    collect(env, buffer, history, 40)
+    assert_equal_samples(buffer, history)
+    assert buffer.sample(4).observations.zero_().shape == (4, 4, 84, 84)  # a sample is the caller's to edit
+    assert_equal_samples(buffer, history)
