@@ -1,7 +1,7 @@
 """Where runs execute: in this process, in local worker processes, or on a Dask cluster.
 
-Each executor yields (key, record) as runs end, and the caller alone writes to disk. This module imports no torch,
-because a Dask scheduler imports it too.
+Each executor yields (key, record) as runs end, and the caller alone writes to disk. Importing this module imports no
+torch, because a Dask scheduler imports it too.
 """
 
 import contextlib
@@ -55,6 +55,7 @@ def attempt_on_dask(task: Record) -> Record:
 
 
 def in_this_process(tasks: Tasks) -> Results:
+    """Do the runs one after another."""
     for key, task in tasks.items():
         yield key, attempt(task)
 
@@ -71,21 +72,40 @@ def _exit_with(parent_id: int) -> None:
     threading.Thread(target=watch, args=(psutil.Process(parent_id),), daemon=True).start()
 
 
+def _gpus_to_share(tasks: Tasks) -> list[str]:
+    """This process's GPUs as CUDA_VISIBLE_DEVICES names them. Empty if a run names one by its number."""
+    import torch
+
+    if any(":" in str(task.get("settings", {}).get("params", {}).get("device")) for task in tasks.values()):
+        return []
+    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [name.strip() for name in visible.split(",")] if visible else list(map(str, range(count)))
+    return names[:count] if count > 1 else []
+
+
 def in_local_workers(tasks: Tasks, jobs: int) -> Results:
-    """Use joblib's process pool. Each worker is a pool of one, so that its death costs only its own run."""
-    waiting = deque(tasks)
+    """Use joblib's process pool. Each worker is a pool of one, so that its death costs only its own run.
+
+    Where there are several GPUs, a new worker sees only the one that has the fewest workers.
+    """
+    waiting, gpus = deque(tasks), _gpus_to_share(tasks)
     deaths: Counter[str] = Counter()
     idle: list[Any] = []
     running: dict[Any, tuple[str, Any]] = {}
+    gpu_of: dict[Any, str] = {}
+
+    def new_pool() -> Any:
+        taken = [gpu_of[pool] for _, pool in running.values()]
+        gpu = min(gpus, key=taken.count, default="")
+        env = _ONE_THREAD | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
+        pool = ProcessPoolExecutor(1, initializer=_exit_with, initargs=(os.getpid(),), env=env)
+        gpu_of[pool] = gpu
+        return pool
+
     try:
         while waiting or running:
             while waiting and len(running) < jobs:
-                key = waiting.popleft()
-                pool = (
-                    idle.pop()
-                    if idle
-                    else ProcessPoolExecutor(1, initializer=_exit_with, initargs=(os.getpid(),), env=_ONE_THREAD)
-                )
+                key, pool = waiting.popleft(), idle.pop() if idle else new_pool()
                 try:
                     running[pool.submit(attempt, tasks[key])] = key, pool
                 except BrokenProcessPool:

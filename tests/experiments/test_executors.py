@@ -119,6 +119,26 @@ def test_a_run_that_kills_every_worker_is_recorded_and_the_rest_go_on(monkeypatc
     assert records["b"] == {"fatal": False}
 
 
+@pytest.mark.parametrize(("device", "seen"), [("auto", ["3", "5", "5"]), ("cuda:1", ["3,5"] * 3)])
+def test_workers_share_the_gpus_unless_a_run_names_one(device, seen, monkeypatch):
+    def attempt(task):
+        gpu = os.environ["CUDA_VISIBLE_DEVICES"]
+        if task["seed"] == 1 and not os.path.exists("died"):
+            Path("died").touch()
+            os._exit(9)  # Its successor must take its GPU, and not the next in turn.
+        Path(f"{task['seed']}.started").touch()
+        while task["seed"] == 0 and len(list(Path().glob("*.started"))) < 3:
+            time.sleep(0.05)
+        return {"gpu": gpu}
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr(executors, "attempt", attempt)
+    tasks = {str(seed): {"seed": seed, "settings": {"params": {"device": device}}} for seed in range(3)}
+    records = dict(executors.in_local_workers(tasks, jobs=2))
+    assert [records[key]["gpu"] for key in tasks] == seen
+
+
 def test_workers_end_when_the_sweep_is_killed():
     script = """
 import os, pathlib, time
