@@ -9,13 +9,12 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
+from sb3_lmc.dqn.cnn import are_untouched
 from sb3_lmc.dqn.policies import QNetwork
 from sb3_lmc.dqn.towers import Towers
 
 _ROW_WISE = {QNetwork, Towers, NatureCNN, CombinedExtractor, nn.Conv2d, nn.Linear, nn.Flatten, nn.ReLU, nn.Tanh}
 _ROW_WISE |= {nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList}
-_REPLACEABLE = {"forward", "features", "extract_features", "_compiled_call_impl"}
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def is_plain_cnn(network: nn.Module) -> bool:
@@ -25,11 +24,7 @@ def is_plain_cnn(network: nn.Module) -> bool:
     """
     modules = list(network.modules())
     kinds = set(map(type, modules))
-    if NatureCNN not in kinds or not kinds <= _ROW_WISE:
-        return False
-    hooked = any(getattr(nn.modules.module, f"_global{name}") for name in _HOOKS)
-    hooked = hooked or any(getattr(module, name) for module in modules for name in _HOOKS)
-    return not hooked and not any(vars(module).keys() & _REPLACEABLE for module in modules)
+    return NatureCNN in kinds and kinds <= _ROW_WISE and are_untouched(modules)
 
 
 def joined(first: Any, second: Any) -> PyTorchObs:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.common.memory import require_memory
+from sb3_lmc.dqn.cnn import nature_features, plain_layers
 from sb3_lmc.dqn.codes import TYPICAL_ACTIVE, InputCode
 from sb3_lmc.dqn.tiles import TileCode
 from sb3_lmc.dqn.towers import Towers, is_exporting
@@ -90,10 +91,10 @@ def _from_zero(observation: Any, space: spaces.Space) -> Any:
     return observation
 
 
-def channels_last(observation: Any, extractor: Any) -> Any:
+def _channels_last(observation: Any, extractor: Any) -> Any:
     """Lay images out as the CPU's convolutions want them. A user's extractor may need them contiguous."""
     if type(extractor) is CombinedExtractor:
-        return {key: channels_last(observation[key], part) for key, part in extractor.extractors.items()}
+        return {key: _channels_last(observation[key], part) for key, part in extractor.extractors.items()}
     if type(extractor) is NatureCNN and observation.is_cpu and observation.ndim == 4 and not is_exporting():
         return observation.contiguous(memory_format=torch.channels_last)
     return observation
@@ -102,11 +103,18 @@ def channels_last(observation: Any, extractor: Any) -> Any:
 class QNetwork(sb3.QNetwork):
     """SB3's Q network with a choice of head. Called as usual, it gives the mean over members.
 
+    :param observation_space: The env's.
+    :param action_space: The actions, numbered.
+    :param features_extractor: What reads the observation.
+    :param features_dim: The size of its output.
+    :param net_arch: The head's hidden layer sizes.
+    :param activation_fn: Their activation.
+    :param normalize_images: Whether to divide images by 255.
     :param head: The fields of `Head`.
     :ivar in_bfloat16: Whether the features extractor computes in bfloat16. The learner sets it for its updates.
     """
 
-    in_bfloat16 = False  # for a network that was pickled whole
+    in_bfloat16 = _has_pixels = False  # for a network that was pickled whole
 
     def __init__(
         self,
@@ -129,7 +137,7 @@ class QNetwork(sb3.QNetwork):
             self._make_code() if self.head.tiles else InputCode(observation_space) if self.head.codes else None
         )
         self.prior: QNetwork | None = None
-        self.in_bfloat16 = False
+        self.in_bfloat16, self._has_pixels = False, is_image_space(observation_space)
         if self.head != Head():
             self.q_net = self._make_towers()  # type: ignore[assignment]
         if self.head.frozen_features:
@@ -172,20 +180,35 @@ class QNetwork(sb3.QNetwork):
             min(self.code.width, TYPICAL_ACTIVE) if head.codes else None,
         )
 
+    def _extract(self, obs: Any) -> Tensor:
+        extractor = self.features_extractor
+        is_ours = self._has_pixels and type(self) is QNetwork and "extract_features" not in vars(self)
+        if is_ours and (layers := plain_layers(extractor, obs)):
+            return nature_features(layers, obs, 1 / 255 if self.normalize_images else 1)
+        return self.extract_features(_channels_last(_from_zero(obs, self.observation_space), extractor), extractor)
+
     def features(self, obs: PyTorchObs) -> Tensor:
-        """What the features extractor makes of a batch of observations."""
-        obs = channels_last(_from_zero(obs, self.observation_space), self.features_extractor)
+        """What the features extractor makes of a batch of observations.
+
+        :param obs: As SB3's `obs_to_tensor` gives them.
+        """
         if not self.in_bfloat16:
-            return self.extract_features(obs, self.features_extractor)
+            return self._extract(obs)
         # The head stays in float32: with 8 bits, the values of two actions would often be equal.
         with torch.autocast(self.device.type, torch.bfloat16):
-            features = self.extract_features(obs, self.features_extractor)
+            features = self._extract(obs)
         return features.float() if features.dtype == torch.bfloat16 else features
 
     def forward(
         self, obs: PyTorchObs, members: bool = False, noise: Tensor | None = None, trace: list[tuple] | None = None
     ) -> Tensor:
-        """Q-values as (batch, actions), or with `members` as (members, batch, actions). See `Towers` for the rest."""
+        """Q-values as (batch, actions), or with `members` as (members, batch, actions).
+
+        :param obs: As SB3's `obs_to_tensor` gives them.
+        :param members: Whether to give each member's values, and not their mean.
+        :param noise: The noisy layers' factors.
+        :param trace: Collects each layer's input and output.
+        """
         inputs: Any = obs if self.head.codes else self.features(obs)
         if isinstance(self.q_net, Towers):
             outputs = self.q_net(inputs if self.code is None else self.code(inputs), noise, trace)
@@ -216,12 +239,17 @@ def member_values(network: Any, obs: PyTorchObs, noise: Tensor | None = None) ->
 
 
 def trainable(network: nn.Module) -> dict[str, nn.Parameter]:
+    """A network's parameters that take a gradient, by name."""
     return {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
 
 
 class MlpPolicy(sb3.DQNPolicy):
     """SB3's policy of this name, which also takes `head`: the fields of `Head`. The agents fill that in.
 
+    :param observation_space: The env's.
+    :param args: SB3's further arguments, by position.
+    :param head: The fields of `Head`. By default the network is SB3's.
+    :param kwargs: SB3's further arguments, by name.
     :ivar precision: The agent's setting of this name, which the torch learner reads here.
     """
 
@@ -241,6 +269,7 @@ class MlpPolicy(sb3.DQNPolicy):
 
     @property
     def net_args(self) -> dict[str, Any]:
+        """What each Q network is built from."""
         return self._net_args
 
     @net_args.setter
@@ -253,6 +282,8 @@ class MlpPolicy(sb3.DQNPolicy):
         self._net_args = arguments
 
     def make_q_net(self) -> QNetwork:
+        """A new Q network with this policy's head, and with its frozen prior network if the head has one."""
+
         def make(**changes: Any) -> QNetwork:
             return QNetwork(**self._update_features_extractor(self.net_args), head={**self.head, **changes})
 
@@ -278,12 +309,24 @@ class MlpPolicy(sb3.DQNPolicy):
         )
 
     def obs_to_tensor(self, observation: Any) -> tuple[PyTorchObs, bool]:
+        """The observation as a batch on the policy's device, and whether it was a batch already.
+
+        :param observation: One observation as the env gives it, or a batch.
+        """
         return super().obs_to_tensor(self._flat(observation))
 
     def is_vectorized_observation(self, observation: Any) -> bool:
+        """Whether the observation is a batch.
+
+        :param observation: One observation as the env gives it, or a batch.
+        """
         return super().is_vectorized_observation(self._flat(observation))
 
     def set_training_mode(self, mode: bool) -> None:
+        """Put the online network into training mode or out of it.
+
+        :param mode: True for training, which layers such as dropout notice.
+        """
         # SB3 calls this for every rollout, and setting each module's flag costs more than a compiled step.
         modules: list[Any] = [self._modules["q_net"]]
         for module in modules:

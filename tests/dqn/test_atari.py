@@ -48,6 +48,50 @@ def test_channels_last_passes_give_sb3s_values_and_gradients(in_dict):
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
+def twins(space, **options):
+    torch.manual_seed(0)
+    ours, theirs = (
+        cls(space, spaces.Discrete(3), lambda _: 0.1, **options).q_net for cls in (CnnPolicy, sb3.CnnPolicy)
+    )
+    theirs.load_state_dict(ours.state_dict())
+    return ours, theirs
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize(
+    ("rows", "shape"), [(1, (4, 44, 52)), (9, (4, 44, 52)), (9, (1, 47, 48)), (9, (3, 44, 47))], ids=str
+)
+def test_the_cnn_computed_from_its_weights_gives_sb3s_values_and_gradients(rows, shape, normalize, monkeypatch):
+    ours, theirs = twins(spaces.Box(0, 255, shape, np.uint8), normalize_images=normalize)
+    monkeypatch.setattr(type(ours), "extract_features", None)
+    images = torch.randint(256, (rows, *shape), dtype=torch.uint8)
+    values = [network(images) for network in (ours, theirs)]
+    torch.testing.assert_close(*values, atol=1e-5, rtol=1e-4)
+    slopes = (torch.autograd.grad(y.sum(), list(q.parameters())) for y, q in zip(values, (ours, theirs), strict=True))
+    for found, expected in zip(*slopes, strict=True):
+        assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+CHANGES = {
+    "activation": lambda cnn: cnn.cnn.__setitem__(1, torch.nn.Tanh()),
+    "added layer": lambda cnn: cnn.linear.append(torch.nn.Tanh()),
+    "hook": lambda cnn: cnn.cnn[3].register_forward_hook(lambda _, __, output: 2 * output),
+    "method": lambda cnn: setattr(cnn.cnn[0], "forward", lambda x, plain=cnn.cnn[0].forward: -plain(x)),
+    "padding": lambda cnn: setattr(cnn.cnn[0], "padding", (1, 1)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_the_cnn_takes_effect(change):
+    ours, theirs = twins(IMAGE)
+    images = torch.randint(256, (9, *IMAGE.shape), dtype=torch.uint8)
+    before = ours(images)
+    for network in (ours, theirs):
+        CHANGES[change](network.features_extractor)
+    torch.testing.assert_close(ours(images), theirs(images), atol=1e-6, rtol=1e-4)
+    assert not torch.allclose(ours(images), before, atol=1e-6, rtol=1e-4)
+
+
 def test_a_users_extractor_gets_contiguous_images():
     class Viewing(NatureCNN):
         def forward(self, observations):

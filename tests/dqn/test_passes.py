@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.dqn import policies as sb3
 
 from sb3_lmc import LMCDQN, ULMCDQN, BootstrappedDQN
@@ -27,15 +26,16 @@ def any_cpu(monkeypatch):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The rows and the dtype of each pass through a Nature CNN, seen without a hook."""
-    seen, forward = [], NatureCNN.forward
+    """The rows and the dtype of each pass through a Nature CNN, seen at its last convolution without a hook."""
+    seen, convolve = [], torch.nn.functional.conv2d
 
-    def noting(self, images):
-        features = forward(self, images)
-        seen.append((len(features), features.dtype))
-        return features
+    def noting(images, weight, *args):
+        output = convolve(images, weight, *args)
+        if weight.shape[-1] == 3:
+            seen.append((len(output), output.dtype))
+        return output
 
-    monkeypatch.setattr(NatureCNN, "forward", noting)
+    monkeypatch.setattr(torch.nn.functional, "conv2d", noting)
     return seen
 
 
@@ -61,6 +61,7 @@ def test_one_pass_over_distinct_first_observations_gives_sb3s_gradient(in_dict, 
         current, firsts = {"image": current, "speed": torch.rand(6, 2)}, {"image": firsts, "speed": speeds}
     actions, targets, shares = torch.arange(6) % 3, torch.randn(1, 6), torch.rand(6)
     masks = torch.eye(3, dtype=torch.bool)[[0, 1, 2, 0, 1, 2]].logical_not()
+    passes.clear()
     loss, first = td_loss(ours, Minibatch(current, actions, targets, firsts, masks, None, None, None, shares), RULE)
     assert passes == [(6 + 3 + in_dict, torch.float32)]
     expected = (theirs(current)[range(6), actions] - targets).square().mean()

@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from sb3_lmc.buffers.batches import CURRENT, FIRST, NEXT, Batches
 from sb3_lmc.dqn.losses import Minibatch, best_values, note_errors, taken_values, td_loss
 from sb3_lmc.dqn.passes import extracting_in, is_plain_cnn
-from sb3_lmc.dqn.policies import channels_last, head_of, member_values, trainable
+from sb3_lmc.dqn.policies import head_of, member_values, trainable
 from sb3_lmc.dqn.towers import Towers
 from sb3_lmc.dqn.update_rule import UpdateRule
 
@@ -26,7 +27,10 @@ class Learner(Protocol):
     """What actors and the shell need of a learner. Its state is that of its policy and the policy's optimizer."""
 
     def values(self, observations: Any, held: np.ndarray | None = None, noise: np.ndarray | None = None) -> np.ndarray:
-        """Q as (batch, members, actions), under a `snapshot` if one is `held`, and with the layers' `noise`."""
+        """Q as (batch, members, actions), under a `snapshot` if one is `held`, and with the layers' `noise`.
+
+        A snapshot must stay as it is once it has been given here, since a GPU keeps its copy.
+        """
 
     def snapshot(self) -> np.ndarray:
         """A copy of the trainable weights, flat."""
@@ -34,14 +38,20 @@ class Learner(Protocol):
     def update(self, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
         """Make one update for each batch. Return the mean loss, and the mean best value of the first observations."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        """The states of the policy and of its optimizer, as SB3's `get_parameters` names them."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load what `state_dict` gave."""
 
 
 def move_target(network: nn.Module, target: nn.Module, tau: float) -> None:
     """Move the target's weights by `tau` towards the network's, and copy its running statistics, as SB3 does."""
-    polyak_update(network.parameters(), target.parameters(), tau)
+    pairs = [(ours.data, theirs.data) for ours, theirs in zip(network.parameters(), target.parameters(), strict=True)]
+    if pairs:
+        weights, moved = map(list, zip(*pairs, strict=True))
+        torch._foreach_mul_(moved, 1 - tau)
+        torch._foreach_add_(moved, weights, alpha=tau)
     polyak_update(get_parameters_by_name(network, ["running_"]), get_parameters_by_name(target, ["running_"]), 1.0)
 
 
@@ -61,6 +71,7 @@ def clip_gradients(network: nn.Module, limit: float) -> None:
 class TorchLearner:
     """Acts and trains through the policy's own modules.
 
+    :param policy: Has `q_net`, `q_net_target` and `optimizer`, and may have a `precision` for the updates.
     :param compute_loss: Replaces `losses.td_loss`.
     """
 
@@ -68,29 +79,43 @@ class TorchLearner:
         self.policy, self.network, self.target = policy, policy.q_net, policy.q_net_target
         self.compute_loss = compute_loss or functools.partial(td_loss, self.network)
         self.device = policy.device
+        self._uploaded: dict[int, Tensor] = {}
 
     def state_dict(self) -> dict[str, Any]:
+        """See `Learner`."""
         return {"policy": self.policy.state_dict(), "policy.optimizer": self.policy.optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """See `Learner`."""
         self.policy.load_state_dict(state["policy"])
         self.policy.optimizer.load_state_dict(state["policy.optimizer"])
 
     def _tensor(self, array: np.ndarray | None) -> Any:
         return None if array is None else torch.as_tensor(array, device=self.device)
 
+    def _on_device(self, held: np.ndarray) -> Tensor:
+        """A snapshot is uploaded once, and its copy lasts as long as it does. The CPU needs no copy."""
+        if self.device.type == "cpu":
+            return self._tensor(held)
+        if id(held) not in self._uploaded:
+            self._uploaded[id(held)] = self._tensor(held)
+            weakref.finalize(held, self._uploaded.pop, id(held))
+        return self._uploaded[id(held)]
+
     def snapshot(self) -> np.ndarray:
+        """See `Learner`."""
         weights = [weight.detach().flatten() for weight in trainable(self.network).values()]
         return torch.cat(weights).cpu().numpy() if weights else np.zeros(0, np.float32)
 
     @torch.no_grad()
     def values(self, observations: Any, held: np.ndarray | None = None, noise: np.ndarray | None = None) -> np.ndarray:
+        """See `Learner`."""
         tensors, factors = obs_as_tensor(observations, self.device), self._tensor(noise)
         if held is None:
             values = member_values(self.network, tensors, factors)
         else:
             weights = trainable(self.network)
-            parts = self._tensor(held).split([weight.numel() for weight in weights.values()])
+            parts = self._on_device(held).split([weight.numel() for weight in weights.values()])
             replaced = {name: part.view(weights[name].shape) for name, part in zip(weights, parts, strict=False)}
 
             def network(*args: Any, **kwargs: Any) -> Tensor:
@@ -105,13 +130,9 @@ class TorchLearner:
     ) -> Tensor:
         """Each member's value of the observations that the targets bootstrap from."""
         target = self.network if rule.own_targets else self.target
-        if not rule.double_q:
-            return best_values(member_values(target, following, target_noise), masks)
-        if is_plain_cnn(self.network) and is_plain_cnn(target):
-            if target is self.network and noise is None:  # it would choose by its own values
-                return best_values(member_values(target, following), masks)
-            following = channels_last(following, self.network.features_extractor)
         values = member_values(target, following, target_noise)
+        if not rule.double_q or (rule.own_targets and noise is None and is_plain_cnn(target)):
+            return best_values(values, masks)  # A second pass would give the same values.
         return best_values(values, masks, member_values(self.network, following, noise))
 
     def _minibatch(self, batches: Batches, g: int, rule: UpdateRule) -> Minibatch:
@@ -168,6 +189,7 @@ class TorchLearner:
         return loss, first_value
 
     def update(self, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
+        """See `Learner`."""
         head = head_of(self.network)
         noise_size = self.network.q_net.noise_size if head.sigma is not None else 0
         batches.conform(head.members, None, noise_size)
