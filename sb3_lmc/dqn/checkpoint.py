@@ -16,6 +16,7 @@ from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.masks import keep_final_masks
 from sb3_lmc.optim.tensors import derive_key
 from sb3_lmc.persistence.env_state import EnvStateError, layers_of, rebuild_env, restore_env, save_env
+from sb3_lmc.persistence.generators import cuda_generators
 from sb3_lmc.persistence.interrupts import uninterrupted
 from sb3_lmc.persistence.saving import PathOrFile, check_stamp, find_saved, open_for_saving, read_member
 
@@ -52,6 +53,13 @@ def _statistics(env: VecEnv) -> list[dict[str, Any]]:
     return found
 
 
+def _gpu_generator(device: torch.device) -> torch.Generator | None:
+    """The global generator of the model's GPU. A resumed run may be on another than the one that it left."""
+    if device.type != "cuda" or not (generators := cuda_generators()):
+        return None
+    return generators[torch.cuda.current_device() if device.index is None else device.index]
+
+
 def write_checkpoint(model: Any, path: PathOrFile, torn: bool = False) -> None:
     """Write the model, its replay and its env. They must be between two steps, unless the episode is `torn`."""
     if model.env is None:
@@ -73,6 +81,8 @@ def write_checkpoint(model: Any, path: PathOrFile, torn: bool = False) -> None:
         "total_timesteps": model._total_timesteps,
     }
     around = {"env": env, "normaliser": _statistics(model.env), "torch_generator": torch.get_rng_state().numpy()}
+    if (generator := _gpu_generator(model.device)) is not None:
+        around["cuda_generator"] = generator.get_state().numpy()
     around["trainable"] = {name: weight.requires_grad for name, weight in model.policy.named_parameters()}
     with open_for_saving(path, SUFFIX) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("checkpoint.json", json.dumps(header))
@@ -132,3 +142,5 @@ def _resume(model: Any, around: dict[str, Any], source: Any) -> None:
         # With the run's own seed the env would repeat the run's first episodes.
         env.seed(derive_key(model._generators.noise_seed, model.num_timesteps) % 2**31)
     torch.set_rng_state(torch.tensor(around["torch_generator"]))
+    if "cuda_generator" in around and (generator := _gpu_generator(model.device)) is not None:
+        generator.set_state(torch.tensor(around["cuda_generator"]))

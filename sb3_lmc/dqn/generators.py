@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from sb3_lmc.persistence.generators import cuda_generators
+
 # `predict` has a generator of its own, so that evaluating never changes training.
 _NAMES = ("replay", "acting", "noise", "predict", "setup")
 
 
 class Generators:
-    """One generator for each use, and `noise_seed` for the streams that are numbered."""
+    """One generator for each use, and `noise_seed` for the streams that are numbered.
+
+    :param seed: Fixes them all. With None they start from the system's entropy.
+    """
 
     def __init__(self, seed: int | None) -> None:
         self.seed = seed
@@ -24,11 +29,13 @@ class Generators:
         return getattr(self, use)
 
     def state_dict(self) -> dict[str, Any]:
+        """Where each generator is, as plain data."""
         return {"seed": self.seed, "noise_seed": self.noise_seed} | {
             name: getattr(self, name).bit_generator.state for name in _NAMES
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Put each generator where `state` has it."""
         self.noise_seed = state["noise_seed"]
         for name in _NAMES:
             getattr(self, name).bit_generator.state = state[name]
@@ -36,14 +43,21 @@ class Generators:
 
 @contextlib.contextmanager
 def global_seed(seed: int, numpy: bool) -> Iterator[None]:
-    """Seed the global generators for code that uses them, such as dropout and HER, and then put them back."""
-    torch_state, numpy_state = torch.get_rng_state(), np.random.get_state() if numpy else None
-    torch.default_generator.manual_seed(seed)
+    """Seed the global generators for code that uses them, such as dropout and HER, and then put them back.
+
+    :param seed: For torch's generators: the CPU's, and each GPU's.
+    :param numpy: Whether to seed NumPy's too.
+    """
+    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *cuda_generators())]
+    numpy_state = np.random.get_state() if numpy else None
+    for generator, _ in states:
+        generator.manual_seed(seed)
     if numpy:
         np.random.seed([seed % 2**32, seed >> 32])
     try:
         yield
     finally:
-        torch.set_rng_state(torch_state)
+        for generator, state in states:
+            generator.set_state(state)
         if numpy_state is not None:
             np.random.set_state(numpy_state)

@@ -1,7 +1,7 @@
 """What the samplers share: settings, state, the stream of noise and the step."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -46,6 +46,14 @@ class Sampler(torch.optim.Optimizer):
     Each param group has its own stream of noise, held in the group as the ints `noise_key` and `noise_counter`, so it
     is saved by `state_dict` and untouched by any other generator.
 
+    :param params: Parameters, or param groups, as for any torch optimizer.
+    :param seed: Fixes the noise. With None it is drawn once from torch's global generator.
+    :param lr: The step size.
+    :param inverse_temperature: β. Larger means less noise, and `math.inf` none.
+    :param weight_decay: Adds `weight_decay * w` to the gradient.
+    :param prior_scale: The standard deviation of a normal prior on the weights, or None.
+    :param prior_rate: The rate of a Langevin step on that prior, after each step.
+    :param own: A subclass's further settings.
     :ivar state_names: The tensors that this sampler keeps for each parameter.
     :ivar track: Set it to have `step` add to `sums`.
     :ivar sums: Σ drift² and Σ noise² on the CPU since `noise_to_drift` was last called.
@@ -81,7 +89,10 @@ class Sampler(torch.optim.Optimizer):
         return super().__getstate__() | {name: getattr(self, name) for name in ours}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group, with a stream of noise of its own."""
+        """Add a group, with a stream of noise of its own.
+
+        :param param_group: `params`, and any settings that differ from the sampler's.
+        """
         key = derive_key(self.param_groups[-1]["noise_key"]) if self.param_groups else self._first_key
         super().add_param_group(param_group)
         group = self.param_groups.pop()
@@ -107,7 +118,10 @@ class Sampler(torch.optim.Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restore the settings, the state and the position in the noise."""
+        """Restore the settings, the state and the position in the noise.
+
+        :param state_dict: What `state_dict` of a sampler of this class gave.
+        """
         for group in state_dict["param_groups"]:
             if group.keys() & _CHECKS.keys() != self.defaults.keys() & _CHECKS.keys():
                 raise InputError(f"This state was not saved by {type(self).__name__}. Load it into the class that was.")
@@ -138,11 +152,17 @@ class Sampler(torch.optim.Optimizer):
         )
 
     def kernel_settings(self, group: Mapping[str, Any]) -> np.ndarray:
-        """A group's current settings, as the vector that `kernels.sampler_step` takes. The prior is not in it."""
+        """A group's current settings, as the vector that `kernels.sampler_step` takes. The prior is not in it.
+
+        :param group: One of `param_groups`.
+        """
         return np.array(self._rule(group), dtype=np.float64)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Move every parameter that has a gradient, and return the closure's loss if there is one."""
+        """Move every parameter that has a gradient, and return the closure's loss if there is one.
+
+        :param closure: Computes the loss and its gradients, before the step.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -157,6 +177,9 @@ class Sampler(torch.optim.Optimizer):
     def _step_group(self, group: dict[str, Any]) -> None:
         rule, settings, key = self._rule(group), self.kernel_settings(group), group["noise_key"]
         sums = self.sums if self.track else self.sums[:0]
+        # What the kernel can't take, by device and dtype; and where the prior's noise is for each tensor.
+        unfused: dict[tuple, list[tuple]] = {}
+        priors = []
         for weights in group["params"]:
             if weights.grad is None:
                 continue
@@ -167,17 +190,24 @@ class Sampler(torch.optim.Optimizer):
                 if name not in state:
                     state[name] = torch.zeros_like(weights, dtype=working_dtype(weights))
             if not (self.fused and fused_step(weights, gradient, state, settings, key, counter, sums)):
-                drift, noise = torch_step(weights, gradient, state, rule, key, counter)
-                if self.track:
-                    self._add_to_sums(drift, noise)
+                unfused.setdefault((weights.device, weights.dtype), []).append((weights, gradient, state, counter))
             group["noise_counter"] += weights.numel()
             if group["prior_rate"]:
-                prior_step(weights, group["prior_rate"], group["prior_scale"], key, group["noise_counter"])
+                priors.append((weights, group["noise_counter"]))
                 group["noise_counter"] += weights.numel()
+        for alike in unfused.values():
+            tensors, gradients, states, counters = map(list, zip(*alike, strict=True))
+            drift, noise = torch_step(tensors, gradients, states, rule, key, counters)
+            if self.track:
+                self._add_to_sums(drift, noise)
+        for weights, counter in priors:
+            prior_step(weights, group["prior_rate"], group["prior_scale"], key, counter)
 
-    def _add_to_sums(self, drift: torch.Tensor, noise: torch.Tensor | float) -> None:
-        noise_norm = noise.norm() if isinstance(noise, torch.Tensor) else drift.new_zeros(())
-        squares = torch.stack([drift.norm(), noise_norm]).square()
+    def _add_to_sums(self, drift: Sequence[torch.Tensor], noise: Sequence[torch.Tensor]) -> None:
+        norms = torch._foreach_norm([*drift, *noise])
+        if not noise:
+            norms = (*norms, *[norms[0].new_zeros(())] * len(drift))
+        squares = torch.stack(norms).view(2, -1).square().sum(1)
         if squares.is_cpu:
             self.sums += squares.numpy()
         else:

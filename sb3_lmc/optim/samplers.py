@@ -44,8 +44,13 @@ class ULMC(Sampler):
         semi_implicit   P ← (1 - γη) P + η g + sqrt(2γη/β) z;   w ← w - η P
         euler           w ← w + η P;   P ← (1 - γη) P - η g + sqrt(2γη/β) z
 
-    The first arguments are those of `LMC`.
-
+    :param params: Parameters, or param groups, as for any torch optimizer.
+    :param lr: The step size η.
+    :param inverse_temperature: β. Larger means less noise, and `math.inf` none.
+    :param weight_decay: Adds `weight_decay * w` to the gradient.
+    :param seed: Fixes the noise. By default it is drawn once from torch's global generator.
+    :param prior_scale: The standard deviation of a normal prior on the weights.
+    :param prior_rate: The rate of a step on that prior, as in `LMC`.
     :param friction: γ. The momentum remembers about 1/(γη) steps.
     :param integrator: "semi_implicit", or "euler", which has more bias and needs smaller steps.
     """
@@ -77,8 +82,15 @@ class AdamLMC(Sampler):
         m ← b1 m + (1 - b1) g;   v ← b2 v + (1 - b2) g²;   D = g + a m / (sqrt(v) + eps)
         w ← w - η D + sqrt(2η/β) z
 
-    There is no bias correction. The first arguments are those of `LMC`.
+    There is no bias correction.
 
+    :param params: Parameters, or param groups, as for any torch optimizer.
+    :param lr: The step size η.
+    :param inverse_temperature: β. Larger means less noise, and `math.inf` none.
+    :param weight_decay: Adds `weight_decay * w` to the gradient.
+    :param seed: Fixes the noise. By default it is drawn once from torch's global generator.
+    :param prior_scale: The standard deviation of a normal prior on the weights.
+    :param prior_rate: The rate of a step on that prior, as in `LMC`.
     :param bias_factor: a. At 0 this is `LMC`.
     :param betas: The decay rates (b1, b2).
     :param eps: Keeps the division finite.
@@ -109,8 +121,17 @@ class AdamULMC(Sampler):
         momentum   P ← (1 - γη) P + η D + sqrt(2γη/β) z;   w ← w - η P
         weights    P ← (1 - γη) P + η D;   w ← w - η P + sqrt(2γη/β) z
 
-    The other arguments are those of `ULMC` and `AdamLMC`.
-
+    :param params: Parameters, or param groups, as for any torch optimizer.
+    :param lr: The step size η.
+    :param inverse_temperature: β. Larger means less noise, and `math.inf` none.
+    :param weight_decay: Adds `weight_decay * w` to the gradient.
+    :param seed: Fixes the noise. By default it is drawn once from torch's global generator.
+    :param prior_scale: The standard deviation of a normal prior on the weights.
+    :param prior_rate: The rate of a step on that prior, as in `LMC`.
+    :param friction: γ. The momentum remembers about 1/(γη) steps.
+    :param bias_factor: a, the weight of Adam's direction in D.
+    :param betas: The decay rates of Adam's moments.
+    :param eps: Keeps D's division finite.
     :param noise_on: "momentum" is the published algorithm. "weights" is the code behind the published results, and
         misses exp(-β L) even at a = 0. Tuned values don't carry over between the two.
     """

@@ -4,6 +4,8 @@ Nothing here reads a value back from an accelerator.
 """
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +27,7 @@ def derive_key(*words: int) -> int:
 
 def working_dtype(tensor: torch.Tensor) -> torch.dtype:
     """At least float32: half precision can hold neither a squared gradient nor a decay of 0.999."""
-    return torch.promote_types(tensor.dtype, torch.float32)
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
 def flat_memory(tensor: torch.Tensor) -> np.ndarray | None:
@@ -38,41 +40,83 @@ def flat_memory(tensor: torch.Tensor) -> np.ndarray | None:
     return array.reshape(-1) if array.flags.c_contiguous else None
 
 
-def normal_like(tensor: torch.Tensor, key: int, counter: int) -> torch.Tensor:
-    """Normals that depend only on `key`, `counter` and the tensor's layout. On the CPU they are the kernels'."""
-    normals = torch.empty_like(tensor, dtype=torch.float32)
-    memory = flat_memory(normals)
-    if memory is None:
-        normals.normal_(generator=torch.Generator(tensor.device).manual_seed(derive_key(key, counter)))
-    else:
-        fill_normal(memory, key, counter)
-    return normals.to(working_dtype(tensor))
+def normals_like(tensors: list[torch.Tensor], key: int, counters: list[int]) -> list[torch.Tensor]:
+    """Normals for tensors of one device and dtype, which depend only on the arguments and the tensors' layouts.
+
+    On the CPU they are the kernels'. Elsewhere one draw serves them all.
+
+    :param key: Names the stream of noise.
+    :param counters: Each tensor's position in that stream.
+    """
+    device, dtype = tensors[0].device, working_dtype(tensors[0])
+    if device.type == "cpu":
+        normals = [torch.empty_like(tensor, dtype=torch.float32) for tensor in tensors]
+        for part, counter in zip(normals, counters, strict=True):
+            if (memory := flat_memory(part)) is None:
+                part.normal_(generator=torch.Generator().manual_seed(derive_key(key, counter)))
+            else:
+                fill_normal(memory, key, counter)
+        return [part.to(dtype) for part in normals]
+    sizes = [tensor.numel() for tensor in tensors]
+    generator = torch.Generator(device).manual_seed(derive_key(key, counters[0]))
+    parts = torch.empty(sum(sizes), dtype=dtype, device=device).normal_(generator=generator).split(sizes)
+    return list(map(_viewed_like, tensors, parts))
+
+
+def _viewed_like(tensor: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
+    """A multi-tensor operator takes one launch only if its lists agree in their strides."""
+    if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
+        return flat.as_strided(tensor.shape, tensor.stride())
+    return flat.view(tensor.shape)
 
 
 def torch_step(
-    weights: torch.Tensor, gradient: torch.Tensor, state: dict[str, torch.Tensor], rule: Rule, key: int, counter: int
-) -> tuple[torch.Tensor, torch.Tensor | float]:
-    """The reference for `kernels.sampler_step`. Returns the drift and the noise that it applied."""
-    force = gradient.to(working_dtype(weights))
+    weights: list[torch.Tensor],
+    gradients: list[torch.Tensor],
+    states: list[dict[str, torch.Tensor]],
+    rule: Rule,
+    key: int,
+    counters: list[int],
+) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+    """The reference for `kernels.sampler_step`, on tensors of one device and dtype, with one operator for them all.
+
+    Returns the drift and the noise that it applied. Without noise, that list is empty.
+    """
+    mean, square, momentum = ([state[name] for state in states if name in state] for name in STATE_NAMES)
+    force: Any = [gradient.to(working_dtype(weights[0])) for gradient in gradients]
     if rule.weight_decay:
-        force = force.add(weights, alpha=rule.weight_decay)
+        force = torch._foreach_add(force, weights, alpha=rule.weight_decay)
     if rule.preconditioned:
-        mean = state["exp_avg"].lerp_(force, 1 - rule.beta1)
-        square = state["exp_avg_sq"].mul_(rule.beta2).addcmul_(force, force, value=1 - rule.beta2)
-        force = force.addcdiv(mean, square.sqrt().add_(rule.eps), value=rule.bias_factor)
-    drift = rule.lr * force
-    noise = normal_like(weights, key, counter).mul_(rule.noise_size) if rule.noise_size else 0.0
+        torch._foreach_lerp_(mean, force, 1 - rule.beta1)
+        torch._foreach_mul_(square, rule.beta2)
+        torch._foreach_addcmul_(square, force, force, 1 - rule.beta2)
+        roots = torch._foreach_sqrt(square)
+        torch._foreach_add_(roots, rule.eps)
+        force = torch._foreach_addcdiv(force, mean, roots, rule.bias_factor)
+    drift, noise = torch._foreach_mul(force, rule.lr), []
+    if rule.noise_size:
+        noise = normals_like(weights, key, counters)
+        torch._foreach_mul_(noise, rule.noise_size)
+
+    def push(sign: int) -> Any:
+        """The drift, with the noise times `sign`."""
+        return torch._foreach_add(drift, noise, alpha=sign) if noise else drift
 
     if rule.dynamics == OVERDAMPED:
-        weights.add_(noise - drift)
+        torch._foreach_sub_(weights, push(-1))
     elif rule.dynamics == EULER:
-        weights.add_(rule.lr * state["momentum"])
-        state["momentum"].mul_(rule.keep).add_(noise - drift)
+        torch._foreach_add_(weights, torch._foreach_mul(momentum, rule.lr))
+        torch._foreach_mul_(momentum, rule.keep)
+        torch._foreach_sub_(momentum, push(-1))
     elif rule.dynamics == NOISE_ON_WEIGHTS:
-        drift = rule.lr * state["momentum"].mul_(rule.keep).add_(drift)
-        weights.add_(noise - drift)
+        torch._foreach_mul_(momentum, rule.keep)
+        torch._foreach_add_(momentum, drift)
+        drift = torch._foreach_mul(momentum, rule.lr)
+        torch._foreach_sub_(weights, push(-1))
     else:
-        weights.sub_(rule.lr * state["momentum"].mul_(rule.keep).add_(noise + drift))
+        torch._foreach_mul_(momentum, rule.keep)
+        torch._foreach_add_(momentum, push(1))
+        torch._foreach_sub_(weights, torch._foreach_mul(momentum, rule.lr))
     return drift, noise
 
 
@@ -114,13 +158,17 @@ def prior_step(tensor: torch.Tensor, rate: float, scale: float, key: int, counte
 
     Repeated alone, it leaves w with variance scale² / (1 - rate/2).
 
+    :param tensor: The weights w.
+    :param rate: The share of w that the step forgets, from 0 to 1.
+    :param scale: The prior's standard deviation.
     :param key: Names the stream of noise; an int64.
     :param counter: The position in that stream. Advance it by `tensor.numel()` after each call.
     """
     rate, scale = number("rate", rate, at_least=0, at_most=1), number("scale", scale, at_least=0)
     memory = flat_memory(tensor)
     if memory is None:
-        tensor.add_(normal_like(tensor, key, counter).mul_(math.sqrt(2 * rate) * scale).sub_(tensor, alpha=rate))
+        (normals,) = normals_like([tensor], key, [counter])
+        tensor.add_(normals.mul_(math.sqrt(2 * rate) * scale).sub_(tensor, alpha=rate))
     else:
         prior_update(memory, rate, scale, key, counter)
         torch.autograd.graph.increment_version(tensor)

@@ -8,6 +8,11 @@ import numpy as np
 import torch
 
 
+def cuda_generators() -> tuple[torch.Generator, ...]:
+    """Each GPU's global generator, which `torch.get_rng_state` leaves out. Asking never starts CUDA."""
+    return tuple(torch.cuda.default_generators) if torch.cuda.is_initialized() else ()
+
+
 @contextlib.contextmanager
 def generators_kept() -> Iterator[range]:
     """Put the global generators back afterwards. Yields the CUDA devices whose generators are among them."""
