@@ -1,9 +1,11 @@
-"""The figures of docs/atari.md: `python benchmarks/atari.py memory`, `speed-freeway`, `speed-qbert` or `always-up`."""
+"""The figures of docs/atari.md. With no argument it gives `speed`, in about two minutes."""
 
 import argparse
-import resource
-import tempfile
+import pickle
+import statistics
 import time
+import warnings
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -14,118 +16,213 @@ import numpy as np
 import psutil
 import torch
 from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from sb3_lmc import LMCDQN, ULMCDQN
-from sb3_lmc.envs.atari import AtariWrapper
+from sb3_lmc.buffers.frame_lists import PackedFrames
+from sb3_lmc.dqn.passes import has_fast_bfloat16
+from sb3_lmc.envs.atari import AtariWrapper, RepeatingFrameStack
+from sb3_lmc.zoo.configs import packaged_config
 
-TRANSITIONS = 100_000
+gym.register_envs(ale_py)
+ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+torch.set_num_threads(1)
+warnings.filterwarnings("ignore", "The agent has never seen")
 
-
-class Stamped(gym.Wrapper):
-    """Adds a counter to each frame, so that none repeats: the worst case for sharing."""
-
-    count = 0
-
-    def _stamped(self, frame):
-        self.count += 1
-        frame[0, :8, 0] = np.frombuffer(self.count.to_bytes(8), np.uint8)
-        return frame
-
-    def reset(self, **options):
-        frame, info = self.env.reset(**options)
-        return self._stamped(frame), info
-
-    def step(self, action):
-        frame, *rest = self.env.step(action)
-        return self._stamped(frame), *rest
+GAMES = ("Alien", "Freeway", "Gravitar", "Hero", "Pitfall", "Qbert", "Solaris", "Venture")
+FREEWAY, UP = "FreewayNoFrameskip-v4", 1
+EQUAL = {"learning_rate": 1e-4, "batch_size": 32, "gradient_steps": 1, "target_update_interval": 1000}
+EQUAL |= {"max_grad_norm": 10, "exploration_initial_eps": 0.01, "exploration_final_eps": 0.01}
+OURS = {"double_q": False, "loss": "huber", "inverse_temperature": 1e12, "bias_factor": 0.1}
+# Before the clock starts, replay gets this many short episodes, so that a batch's frames and first stacks vary.
+EPISODES, EPISODE_STEPS = 40, 20
 
 
-def make_env(env_id: str, wrapper=AtariWrapper) -> VecFrameStack:
-    return VecFrameStack(make_vec_env(env_id, seed=0, wrapper_class=wrapper), 4)
+def make_env(env_id: str, stack: type[VecFrameStack] = VecFrameStack) -> VecFrameStack:
+    return stack(make_vec_env(env_id, seed=0, wrapper_class=AtariWrapper), 4)
 
 
-def resident() -> int:
-    return psutil.Process().memory_info().rss
+def in_a_process(device: str = "cpu") -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, get_context("fork" if device == "cpu" else "spawn"))
 
 
-def peak() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+def time_packing() -> Counter:
+    """From now on, count the CPU time that this process spends on compressing frames and on unpacking them."""
+    seconds: Counter = Counter()
+
+    def timed(method):
+        def call(*args):
+            started = time.process_time()
+            result = method(*args)
+            seconds["packing"] += time.process_time() - started
+            return result
+
+        return call
+
+    PackedFrames.put, PackedFrames.take = timed(PackedFrames.put), timed(PackedFrames.take)
+    return seconds
 
 
-def memory() -> None:
-    """Random play in Breakout loses lives quickly, and each episode costs an extra frame."""
-    env = make_env("BreakoutNoFrameskip-v4", lambda env: Stamped(AtariWrapper(env)))
-    model = LMCDQN("CnnPolicy", env, buffer_size=TRANSITIONS, learning_starts=10**9, n_steps=3, seed=0)
-    before = resident()
-    model.learn(TRANSITIONS + TRANSITIONS // 20)
-    used = resident() - before
-    print(f"{TRANSITIONS:,} transitions: {used / 1e9:.3f} GB resident, {used / TRANSITIONS / 1e3:.2f} GB a million")
-    with tempfile.TemporaryDirectory() as folder:
-        path, started, before = Path(folder, "run.ckpt"), time.perf_counter(), resident()
-        model.save_checkpoint(path)
-        print(f"checkpoint: {path.stat().st_size / 1e9:.2f} GB in {time.perf_counter() - started:.1f} s", end=", ")
-        print(f"{(peak() - before) / 1e9:.2f} GB more memory")
-        started, before = time.perf_counter(), resident()
-        LMCDQN.load_checkpoint(path)
-        print(f"loading it: {time.perf_counter() - started:.1f} s, {(peak() - before) / 1e9:.2f} GB at the peak")
+def _memory_of(game: str, transitions: int) -> str:
+    env, settings = make_env(f"{game}NoFrameskip-v4"), {"learning_starts": 10**9, "seed": 0, "device": "cpu"}
+    model = LMCDQN("CnnPolicy", env, buffer_size=transitions, **settings).learn(100)
+    model.replay_buffer.draw(1, 32)
+    seconds, before = time_packing(), psutil.Process().memory_info().rss
+    model.learn(transitions, reset_num_timesteps=False)
+    used, packing = psutil.Process().memory_info().rss - before, seconds.pop("packing") / transitions
+    for _ in range(100):
+        model.replay_buffer.sample(32)
+    file = len(pickle.dumps(model.replay_buffer, 5))
+    return (
+        f"{game:9}{used / transitions / 1e3:5.2f} GB resident, {file / transitions / 1e3:5.2f} GB on disk; "
+        f"{packing * 1e6:3.0f} µs to pack a frame, {seconds['packing'] / 100 * 1e3:.2f} ms to unpack a batch"
+    )
 
 
-_model = None
+def memory(options: argparse.Namespace) -> None:
+    """A million transitions of random play, scaled up from the growth of a process whose replay fills and wraps."""
+    print(f"A million transitions, from {options.transitions:,}")
+    for game in GAMES:
+        with in_a_process() as worker:
+            print(" ", worker.submit(_memory_of, game, options.transitions).result(), flush=True)
+    stacks = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    for shares in (False, True):
+        settings = {"optimize_memory_usage": shares, "handle_timeout_termination": not shares}
+        arrays = vars(ReplayBuffer(1000, stacks, gym.spaces.Discrete(18), "cpu", **settings)).values()
+        size = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+        print(f"  SB3's arrays with optimize_memory_usage={shares}: {size / 1e6:.1f} GB")
 
 
-def _start(cls: type[DQN], env_id: str, settings: dict) -> None:
-    global _model
-    _model = cls("CnnPolicy", make_env(env_id), **settings).learn(60)
+_worker: dict = {}
 
 
-def _learn(steps: int) -> float:
-    started = time.process_time()
-    _model.learn(steps, reset_num_timesteps=False)
-    return time.process_time() - started
+def _start(cls: type[DQN], env_id: str, settings: dict, stack: type[VecFrameStack]) -> None:
+    model = cls("CnnPolicy", make_env(env_id, stack), **settings, buffer_size=10_000, learning_starts=10**9, seed=0)
+    for _ in range(EPISODES):
+        model.learn(EPISODE_STEPS)
+    model.learning_starts = 0
+    _worker.update(model=model.learn(60), seconds=time_packing())
 
 
-def speed(env_id: str, protocol: dict, steps: int = 100, turns: int = 8) -> None:
-    """CPU time of whole `learn` calls. Each agent has its own process, and they take turns."""
-    shared = {"buffer_size": 10_000, "learning_starts": 32, "batch_size": 32, "learning_rate": 1e-4, "seed": 0}
-    shared |= {"gradient_steps": 1, "target_update_interval": 1000, "max_grad_norm": 10, "device": "cpu"}
-    shared |= {"exploration_initial_eps": 0.01, "exploration_final_eps": 0.01}
-    ours = {"double_q": False, "loss": "huber", "inverse_temperature": 1e12, "bias_factor": 0.1}
-    workers = {
-        cls: ProcessPoolExecutor(1, get_context("fork"), _start, (cls, env_id, shared | protocol | own))
-        for cls, own in {DQN: {}, LMCDQN: ours, ULMCDQN: ours}.items()
-    }
-    seconds = dict.fromkeys(workers, 0.0)
-    for _ in range(turns):
-        for cls, worker in workers.items():
-            seconds[cls] += worker.submit(_learn, steps).result()
-    print(env_id, protocol)
-    for cls, total in seconds.items():
-        workers[cls].shutdown()
-        print(f"  {cls.__name__:8} {total / steps / turns * 1e3:.2f} ms a step, {seconds[DQN] / total:.2f}x")
+def _learn(steps: int) -> Counter:
+    model, seconds = _worker["model"], _worker["seconds"]
+    on_gpu = model.device.type == "cuda"
+    clock = time.perf_counter if on_gpu else time.process_time
+    seconds.clear()
+    started = clock()
+    model.learn(steps, reset_num_timesteps=False)
+    if on_gpu:
+        torch.cuda.synchronize()
+    return seconds + Counter(whole=clock() - started)
 
 
-def always_up() -> None:
-    """The control for Freeway: a chicken that never stops."""
-    env, scores = make_env("FreewayNoFrameskip-v4"), []
-    env.reset()
+def take_turns(env_id: str, agents: dict, steps: int, options: argparse.Namespace, stack=VecFrameStack) -> dict:
+    """The seconds of a step of each agent, in all and on packing. Each has its own process."""
+    workers = {name: in_a_process(options.device) for name in agents}
+    seconds = {name: Counter() for name in agents}
+    for name, (cls, settings) in agents.items():
+        workers[name].submit(_start, cls, env_id, settings | {"device": options.device}, stack).result()
+    for _ in range(options.turns):
+        for name, worker in workers.items():
+            seconds[name] += worker.submit(_learn, steps).result()
+    for worker in workers.values():
+        worker.shutdown()
+    return {name: [own[part] / steps / options.turns for part in ("whole", "packing")] for name, own in seconds.items()}
+
+
+def speed(options: argparse.Namespace) -> None:
+    """Whole `learn` calls: CPU time on one thread, or wall time with `--device cuda`."""
+    precisions = ["float32", "bfloat16"][: 1 + has_fast_bfloat16(torch.device(options.device))]
+    for env_id, protocol in (
+        (FREEWAY, {"train_freq": 4, "n_steps": 1}),
+        ("ALE/Qbert-v5", {"train_freq": 10, "n_steps": 3}),
+    ):
+        agents = {"SB3's DQN": (DQN, EQUAL | protocol)}
+        for precision in precisions:
+            for cls in (LMCDQN, ULMCDQN):
+                agents[f"{cls.__name__}, {precision}"] = (cls, EQUAL | protocol | OURS | {"precision": precision})
+        print(env_id, protocol)
+        seconds = take_turns(env_id, agents, 10 * protocol["train_freq"], options)
+        for name, (whole, packing) in seconds.items():
+            ratio = seconds[next(iter(agents))][0] / whole
+            print(f"  {name:18}{whole * 1e3:6.2f} ms a step, {ratio:.2f}x, {packing / whole:.1%} on LZ4", flush=True)
+    of_the_zoo = ("policy", "env_wrapper", "vec_env_wrapper", "n_timesteps", "buffer_size")
+    entry = {name: value for name, value in packaged_config("fg_ulmcdqn")["atari"].items() if name not in of_the_zoo}
+    agents = {precision: (ULMCDQN, entry | {"precision": precision}) for precision in precisions}
+    print(FREEWAY, "with the packaged protocol of fg_ulmcdqn")
+    for name, (whole, packing) in take_turns(FREEWAY, agents, 100, options, RepeatingFrameStack).items():
+        hours = whole * 50e6 / 4 / 3600
+        print(f"  {name:18}{whole * 1e3:6.2f} ms a step, {hours:.0f} h for 50M frames, {packing / whole:.1%} on LZ4")
+
+
+class OperatorCount(TorchDispatchMode):
+    """Counts the calls of torch's operators, but for those that only make a view."""
+
+    calls = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.calls += not operator.is_view
+        return operator(*args, **kwargs or {})
+
+
+def operators(options: argparse.Namespace) -> None:
+    """The operator calls of one update. On the CPU, each optimizer is made to take the path that it takes on a GPU."""
+    as_on_a_gpu = {"policy_kwargs": {"optimizer_kwargs": {"foreach": True}}}
+    for cls, own in {DQN: as_on_a_gpu, LMCDQN: OURS, ULMCDQN: OURS}.items():
+        settings = EQUAL | own | {"buffer_size": 100, "learning_starts": 32, "train_freq": 4, "n_steps": 1}
+        model = cls("CnnPolicy", make_env(FREEWAY), **settings, device=options.device).learn(40)
+        model.policy.optimizer.fused = False
+        with OperatorCount() as count:
+            model.train(1, 32)
+        print(f"{cls.__name__:8}{count.calls} operator calls")
+
+
+def play_freeway(name: str, choose) -> float:
+    """Print the scores of five whole games, and the share of "up" in them. Return their mean."""
+    env, scores, ups = make_env(FREEWAY, RepeatingFrameStack), [], []
+    observations = env.reset()
     while len(scores) < 5:
-        (info,) = env.step(np.array([1]))[3]
+        actions = choose(observations)
+        observations, _, _, (info,) = env.step(actions)
+        ups.append(actions[0] == UP)
         scores += [info["episode"]["r"]] if "episode" in info else []
-    print(f"always up: {scores}, mean {np.mean(scores):.1f}")
+    print(f"{name}: {scores}, mean {np.mean(scores):.1f}, up in {np.mean(ups):.1%} of the steps", flush=True)
+    return float(np.mean(scores))
 
 
-FIGURES = {
-    "memory": memory,
-    "speed-freeway": lambda: speed("FreewayNoFrameskip-v4", {"train_freq": 4, "n_steps": 1}),
-    "speed-qbert": lambda: speed("ALE/Qbert-v5", {"train_freq": 10, "n_steps": 3}),
-    "always-up": always_up,
-}
+def freeway(options: argparse.Namespace) -> None:
+    """The final models in some folders of `sb3-lmc train`. With none, the control: a chicken that never stops."""
+    if not options.runs:
+        play_freeway("always up", lambda _: np.array([UP]))
+        return
+    means = []
+    for folder in options.runs:
+        model, values = ULMCDQN.load(Path(folder, f"{FREEWAY}.zip"), device=options.device), []
+
+        def choose(observations, model=model, values=values):
+            values.append(model.q_values(observations)[0])
+            return values[-1].argmax(keepdims=True)
+
+        means.append(play_freeway(f"seed {model.seed}", choose))
+        print(
+            f"  Q by action: mean {np.mean(values, 0).round(3)}, deviation over the steps {np.std(values, 0).round(4)}"
+        )
+    print(f"median {statistics.median(means):.1f}")
+
+
+FIGURES = {figure.__name__: figure for figure in (speed, memory, operators, freeway)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=FIGURES)
-    gym.register_envs(ale_py)
-    torch.set_num_threads(1)
-    FIGURES[parser.parse_args().what]()
+    parser.add_argument("what", nargs="?", choices=FIGURES, default="speed")
+    parser.add_argument("runs", nargs="*", help="for freeway: folders of `sb3-lmc train`")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--turns", type=int, default=8, help="for speed: each agent's turns, of ten updates each")
+    parser.add_argument("--transitions", type=int, default=6000, help="for memory: how many of each game to store")
+    arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no GPU")
+    FIGURES[arguments.what](arguments)
