@@ -6,7 +6,6 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common import atari_wrappers
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_lmc.common.checks import InputError, require_extra
 
@@ -18,6 +17,8 @@ class AtariWrapper(atari_wrappers.AtariWrapper):
     cures that too, but rl-zoo gives an entry's `env_kwargs` only to some of the envs that it makes.
 
     :param env: An Atari env, such as `ALE/Freeway-v5` or `FreewayNoFrameskip-v4`.
+    :param args: SB3's further arguments, by position.
+    :param kwargs: The same by name, such as `noop_max` or `terminal_on_life_loss`.
     """
 
     def __init__(self, env: gym.Env, *args: Any, **kwargs: Any) -> None:
@@ -57,7 +58,7 @@ class RepeatingFrameStack(VecFrameStack):
         super().reset()
         return self._filled(np.ones(self.num_envs, bool))
 
-    def step_wait(self) -> VecEnvStepReturn:
+    def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         """Finish a step. An env whose episode has ended gives the first stack of its next."""
         _, rewards, dones, infos = super().step_wait()
         return self._filled(dones), rewards, dones, infos

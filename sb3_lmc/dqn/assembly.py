@@ -135,6 +135,7 @@ def _pass_on_precision(model: Any) -> None:
 
 
 def warn_of_unused(model: Any, given: Settings) -> None:
+    """Warn of each of the `given` settings that the model's parts don't read."""
     for names, cause, fix in model.recipe.unused(vars(model), model.policy_kwargs):
         if unused := [f"`{name}`" for name in names if given.get(name) is not None]:
             warnings.warn(f"{cause}, and ignores {', '.join(unused)}. {fix}.", stacklevel=3)
@@ -180,6 +181,7 @@ def sampler_settings(model: Any) -> Settings:
 
 
 def make_optimizer(model: Any, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+    """The agent's sampler on these parameters, or Adam if it has none."""
     options, rate = model.policy_kwargs.get("optimizer_kwargs") or {}, model.lr_schedule(1)
     if model.sampler_class is None:
         return torch.optim.Adam(parameters, lr=rate, **options)

@@ -20,7 +20,10 @@ def _checkpoints(folder: Path) -> list[tuple[int, Path]]:
 
 
 def latest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
-    """The checkpoint with the most timesteps that `ExactCheckpointCallback` wrote into `folder`, if there is one."""
+    """The checkpoint with the most timesteps that `ExactCheckpointCallback` wrote into `folder`, if there is one.
+
+    :param folder: The callback's `save_path`.
+    """
     found = _checkpoints(Path(folder))
     return found[-1][1] if found else None
 
@@ -34,6 +37,7 @@ class ExactCheckpointCallback(BaseCallback):
     :param save_freq: Timesteps between checkpoints, over all envs together. With None, write only on `request`.
     :param save_path: A folder for this run alone.
     :param keep: How many checkpoints to keep. The disk needs room for one more.
+    :param verbose: 1 prints each path that is written.
     :ivar last_path: The last checkpoint written, or None.
     :ivar stopped: Whether a request ended the last `learn` call early.
     """
@@ -53,7 +57,10 @@ class ExactCheckpointCallback(BaseCallback):
         self._saved_at = 0
 
     def request(self, stop: bool = False) -> None:
-        """Ask for a checkpoint soon, and with `stop` end `learn` there. A signal handler may call this."""
+        """Ask for a checkpoint soon, and with `stop` end `learn` there. A signal handler may call this.
+
+        :param stop: Whether `learn` should return once it is written.
+        """
         self._requested, self._stop_requested = True, stop or self._stop_requested
 
     def _init_callback(self) -> None:

@@ -35,19 +35,23 @@ def best_values(values: Tensor, masks: Tensor | None, chooser: Tensor | None = N
 
 
 def taken_values(values: Tensor, actions: Tensor) -> Tensor:
+    """Each member's value of the (batch,) `actions`."""
     return values.gather(2, actions.expand(len(values), -1).unsqueeze(2)).squeeze(2)
 
 
 def td_losses(values: Tensor, targets: Tensor, huber: bool) -> Tensor:
+    """Each term's Huber loss, or its squared error."""
     function = torch.nn.functional.smooth_l1_loss if huber else torch.nn.functional.mse_loss
     return function(values, targets, reduction="none")
 
 
 def weighted_mean(terms: Tensor, weights: Tensor | None) -> Tensor:
+    """The mean of the terms, each times its weight if there are `weights`."""
     return (terms if weights is None else terms * weights).mean()
 
 
 def note_errors(batch: Minibatch, values: Tensor) -> None:
+    """Fill in the batch's `errors`, if it wants them, from the `values` of its actions."""
     if batch.errors is not None:
         batch.errors.copy_((values.detach() - batch.targets).abs().mean(0))
 

@@ -118,7 +118,10 @@ class UnfitWeightsError(InputError, RuntimeError):
 
 
 class SamplerLink:
-    """Writes the agent's settings into its sampler, and notices a user's edits to the sampler itself."""
+    """Writes the agent's settings into its sampler, and notices a user's edits to the sampler itself.
+
+    :param names: The settings that the sampler takes.
+    """
 
     def __init__(self, names: list[str]) -> None:
         self.names, self.read = names, operator.itemgetter(*names, *names[:1])  # always a tuple
@@ -131,5 +134,6 @@ class SamplerLink:
         return {name: new for name, new, old in zip(self.names, now, self.written, strict=False) if new != old}
 
     def write(self, optimizer: Optimizer, values: dict[str, Any]) -> None:
+        """Put `values` into the sampler's first param group, and remember them."""
         optimizer.param_groups[0].update(values)
         self.written = self.read(values)

@@ -24,6 +24,7 @@ def layers_of(model: Any) -> list[str]:
 
 
 def restore_parts(model: Any, saved: SimpleNamespace | None) -> None:
+    """Give a loaded model's actor and stages their saved states."""
     if saved is not None:
         model._actor.load_state_dict(saved.actor)
         model._wiring.load_state_dict(saved.stages)
@@ -61,11 +62,13 @@ def usable_parameters(model: Any, given: Any, exact_match: bool, device: Any) ->
 
 
 def save_replay(model: Any, path: PathOrFile) -> None:
+    """Write the model's replay buffer. If that fails, an earlier file at `path` stays whole."""
     with open_for_saving(path, ".pkl") as file:
         write_replay(file, model.replay_buffer)
 
 
 def load_replay(model: Any, path: PathOrFile, truncate_last_traj: bool) -> None:
+    """Give the model the buffer in a file, if it fits. `truncate_last_traj` is for HER, as in SB3."""
     source = find_saved(path, ".pkl")
     with open(source, "rb") if isinstance(source, os.PathLike) else contextlib.nullcontext(source) as file:
         buffer = read_replay(file, source)

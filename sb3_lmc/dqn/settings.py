@@ -97,6 +97,8 @@ class PartSettings:
 
 @dataclass(frozen=True)
 class LoopSettings(PartSettings):
+    """When the agent collects and when it updates, and with which learner."""
+
     learning_starts: int = setting(100, _count, "The steps to take before the first update.")
     train_freq: Any = setting(4, _train_freq, 'The steps between rounds of updates, or a pair such as (2, "episode").')
     gradient_steps: int = setting(1, partial(integer, at_least=-1), "The updates in a round. -1 is one for each step.")
@@ -114,6 +116,8 @@ class LoopSettings(PartSettings):
 
 @dataclass(frozen=True)
 class NetworkSettings(PartSettings):
+    """The Q network's shape."""
+
     net_arch: list[int] | None = setting(
         None, _optional(_layers), "The hidden layer sizes. One in `policy_kwargs` wins."
     )
@@ -129,6 +133,8 @@ class NetworkSettings(PartSettings):
 
 @dataclass(frozen=True)
 class LearnerSettings(PartSettings):
+    """Targets, loss and step."""
+
     learning_rate: float | Schedule = setting(1e-4, _schedule(_size), "The step size, or a schedule for it.")
     tau: float = setting(1.0, _share, "The share of the way that the target network moves to the online one.")
     max_grad_norm: float = setting(
@@ -160,6 +166,8 @@ class LearnerSettings(PartSettings):
 
 @dataclass(frozen=True)
 class ActorSettings(PartSettings):
+    """How actions are chosen in training."""
+
     exploration_fraction: float = setting(0.1, _size, "The share of the run over which ε changes.")
     exploration_initial_eps: float = setting(1.0, _share, "The first value of ε, the chance of a random action.")
     exploration_final_eps: float = setting(0.05, _share, "The last value of ε.")
@@ -174,6 +182,8 @@ class ActorSettings(PartSettings):
 
 @dataclass(frozen=True)
 class ReplaySettings(PartSettings):
+    """What replay holds, and how batches are drawn from it."""
+
     buffer_size: int = setting(10**6, partial(integer, at_least=1, at_most=10**9), "The transitions that replay holds.")
     optimize_memory_usage: bool = setting(False, flag, "For SB3's buffer. Ours stores each observation once anyway.")
     gamma: float = setting(0.99, _share, "The discount factor.")
@@ -189,6 +199,8 @@ class ReplaySettings(PartSettings):
 
 @dataclass(frozen=True)
 class SamplerSettings(PartSettings):
+    """The Langevin sampler's temperature and preconditioning."""
+
     inverse_temperature: float | Schedule = setting(
         math.inf,
         _schedule(SCHEDULED["inverse_temperature"]),
@@ -202,6 +214,8 @@ class SamplerSettings(PartSettings):
 
 @dataclass(frozen=True)
 class MomentumSettings(PartSettings):
+    """What the underdamped sampler adds."""
+
     friction: float = setting(1.0, _size, "γ. Each step keeps 1 - γ * `learning_rate` of the momentum.")
     noise_on: str = setting(
         "momentum",
@@ -212,6 +226,8 @@ class MomentumSettings(PartSettings):
 
 @dataclass(frozen=True)
 class ChainSettings(PartSettings):
+    """The Langevin agents' chains, their Feel-Good term, and the parts of the deep preset."""
+
     feel_good: float | Schedule = setting(0.0, _schedule(_size), "The Feel-Good term's weight, or a schedule for it.")
     rescale: bool = setting(
         False,
@@ -255,6 +271,8 @@ class ChainSettings(PartSettings):
 
 @dataclass(frozen=True)
 class ExploreSettings(PartSettings):
+    """The explorer, whose network W values novelty."""
+
     explore_share: float = setting(0.0, _share, "The share of episodes that the explorer plays.")
     task_weight: float = setting(0.3, _size, "The weight of Q in the explorer's score, beside W's 1.")
     novelty: str | Novelty = setting(
@@ -282,6 +300,8 @@ class ExploreSettings(PartSettings):
 
 @dataclass(frozen=True)
 class HeadSettings(PartSettings):
+    """Bootstrapped DQN's heads."""
+
     n_heads: int = setting(10, _members, "How many Q functions are learned, each from its own targets.")
     mask_probability: float = setting(
         1.0, partial(number, above=0, at_most=1), "The chance that a head trains on a transition, decided once."
@@ -292,6 +312,8 @@ class HeadSettings(PartSettings):
 
 @dataclass(frozen=True)
 class NoiseSettings(PartSettings):
+    """NoisyNet's layers."""
+
     sigma: float = setting(0.5, _size, "The noise's initial scale. Each layer divides it by the root of its inputs.")
 
 
@@ -311,6 +333,7 @@ Kind = TypeVar("Kind", bound=PartSettings)
 
 
 def fields_of(kinds: Iterable[type[PartSettings]]) -> dict[str, dataclasses.Field]:
+    """The fields of these classes of settings, by name."""
     return {field.name: field for kind in kinds for field in dataclasses.fields(kind)}
 
 

@@ -33,6 +33,8 @@ class Towers(nn.Module):
     :param sigma: If given, the layers are NoisyNet's, with factorised noise of this initial scale.
     :param layer_norm: Normalise each hidden layer before its activation, with no gain. The outputs start near 0.
     :param active: With `layer_norm`, how many inputs are taken to be nonzero as the first layer is drawn.
+    :param count: T.
+    :param activation_fn: The hidden layers' activation.
     """
 
     layer_norm = False  # for a network that was pickled whole
