@@ -97,10 +97,14 @@ atari: &atari
   noise_on: weights
   feel_good: 0.01
 
-# From the paper: seven of its games, with the bias factor of the authors' LMC config for each.
+# From the paper: its eight games, with the bias factor of the authors' LMC config for each.
 # The paper used the v4 ids; the v5 ids add sticky actions.
 AlienNoFrameskip-v4: *atari
 ALE/Alien-v5: *atari
+FreewayNoFrameskip-v4: &freeway
+  <<: *atari
+  bias_factor: 0.01
+ALE/Freeway-v5: *freeway
 GravitarNoFrameskip-v4: *atari
 ALE/Gravitar-v5: *atari
 HeroNoFrameskip-v4: &hero
@@ -119,12 +123,3 @@ SolarisNoFrameskip-v4: &solaris
 ALE/Solaris-v5: *solaris
 VentureNoFrameskip-v4: *atari
 ALE/Venture-v5: *atari
-
-# Tuned here: the larger step size of the authors' grid, with gradient clipping, which they don't use. At the smaller
-# one the agent keeps to the action that it was born with. docs/atari.md has the runs.
-FreewayNoFrameskip-v4: &freeway
-  <<: *atari
-  learning_rate: 0.01
-  bias_factor: 0.01
-  max_grad_norm: 10
-ALE/Freeway-v5: *freeway
