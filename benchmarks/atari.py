@@ -1,4 +1,4 @@
-"""The figures of docs/atari.md. With no argument it gives `speed`, in about two minutes."""
+"""The figures of docs/atari.md. With no argument it gives `speed`, in under three minutes."""
 
 import argparse
 import pickle
@@ -99,8 +99,8 @@ def memory(options: argparse.Namespace) -> None:
 _worker: dict = {}
 
 
-def _start(cls: type[DQN], env_id: str, settings: dict, stack: type[VecFrameStack]) -> None:
-    model = cls("CnnPolicy", make_env(env_id, stack), **settings, buffer_size=10_000, learning_starts=10**9, seed=0)
+def _start(cls: type[DQN], env_id: str, settings: dict) -> None:
+    model = cls("CnnPolicy", make_env(env_id), **settings, buffer_size=10_000, learning_starts=10**9, seed=0)
     for _ in range(EPISODES):
         model.learn(EPISODE_STEPS)
     model.learning_starts = 0
@@ -119,12 +119,12 @@ def _learn(steps: int) -> Counter:
     return seconds + Counter(whole=clock() - started)
 
 
-def take_turns(env_id: str, agents: dict, steps: int, options: argparse.Namespace, stack=VecFrameStack) -> dict:
+def take_turns(env_id: str, agents: dict, steps: int, options: argparse.Namespace) -> dict:
     """The seconds of a step of each agent, in all and on packing. Each has its own process."""
     workers = {name: in_a_process(options.device) for name in agents}
     seconds = {name: Counter() for name in agents}
     for name, (cls, settings) in agents.items():
-        workers[name].submit(_start, cls, env_id, settings | {"device": options.device}, stack).result()
+        workers[name].submit(_start, cls, env_id, settings | {"device": options.device}).result()
     for _ in range(options.turns):
         for name, worker in workers.items():
             seconds[name] += worker.submit(_learn, steps).result()
@@ -149,11 +149,11 @@ def speed(options: argparse.Namespace) -> None:
         for name, (whole, packing) in seconds.items():
             ratio = seconds[next(iter(agents))][0] / whole
             print(f"  {name:18}{whole * 1e3:6.2f} ms a step, {ratio:.2f}x, {packing / whole:.1%} on LZ4", flush=True)
-    of_the_zoo = ("policy", "env_wrapper", "vec_env_wrapper", "n_timesteps", "buffer_size")
+    of_the_zoo = ("policy", "env_wrapper", "frame_stack", "n_timesteps", "buffer_size")
     entry = {name: value for name, value in packaged_config("fg_ulmcdqn")["atari"].items() if name not in of_the_zoo}
     agents = {precision: (ULMCDQN, entry | {"precision": precision}) for precision in precisions}
     print(FREEWAY, "with the packaged protocol of fg_ulmcdqn")
-    for name, (whole, packing) in take_turns(FREEWAY, agents, 100, options, RepeatingFrameStack).items():
+    for name, (whole, packing) in take_turns(FREEWAY, agents, 100, options).items():
         hours = whole * 50e6 / 4 / 3600
         print(f"  {name:18}{whole * 1e3:6.2f} ms a step, {hours:.0f} h for 50M frames, {packing / whole:.1%} on LZ4")
 
@@ -194,7 +194,7 @@ def play_freeway(name: str, choose) -> float:
 
 
 def freeway(options: argparse.Namespace) -> None:
-    """The final models in some folders of `sb3-lmc train`. With none, the control: a chicken that never stops."""
+    """The final models of runs with benchmarks/freeway.yml. With none, the control: a chicken that never stops."""
     if not options.runs:
         play_freeway("always up", lambda _: np.array([UP]))
         return

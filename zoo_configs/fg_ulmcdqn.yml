@@ -80,7 +80,7 @@ atari: &atari
   policy: CnnPolicy
   policy_kwargs: {normalize_images: false}
   env_wrapper: [sb3_lmc.envs.atari.AtariWrapper]
-  vec_env_wrapper: [sb3_lmc.envs.atari.RepeatingFrameStack]
+  frame_stack: 4
   n_timesteps: 12500000
   preset: paper
   net_arch: []
