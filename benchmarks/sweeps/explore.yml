@@ -3,17 +3,19 @@
 imports: [explore_envs]
 envs:
   - &grid {id: MiniGrid-DoorKey-8x8-v0, wrappers: [minigrid.wrappers.ImgObsWrapper], timesteps: 1e5, solved_return: 0.9}
-  - {<<: *grid, id: MiniGrid-Empty-16x16-v0, timesteps: 1.5e5}
-  - {<<: *grid, id: MiniGrid-MultiRoom-N4-S5-v1, timesteps: 3e5, solved_return: 0.7}
+  - {<<: *grid, id: MiniGrid-Empty-16x16-v0, timesteps: 5e4}
+  - {<<: *grid, id: MiniGrid-MultiRoom-N4-S5-v1, timesteps: 1e5, solved_return: 0.7}
   - {<<: *grid, id: MiniGrid-KeyCorridorS3R3-v0, timesteps: 5e5, solved_return: 0.85}
   - {<<: *grid, id: MiniGrid-ObstructedMaze-1Dlhb-v0, timesteps: 5e5, solved_return: 0.85}
   - <<: *grid
     name: DoorKey, rewards times 100
     wrappers: [minigrid.wrappers.ImgObsWrapper, {explore_envs.OtherRewards: {scale: 100}}]
+    timesteps: 6e4
     solved_return: 90
   - <<: *grid
     name: DoorKey, -1 a step
     wrappers: [minigrid.wrappers.ImgObsWrapper, {explore_envs.OtherRewards: {scale: 0, each_step: -1}}]
+    timesteps: 6e4
     solved_return: -70
   - {id: MountainCar-v0, timesteps: 1.5e5, solved_return: -120}
   - {id: CartPole-v1, timesteps: 1e5, solved_return: 450}
@@ -25,9 +27,12 @@ envs:
     solved_return: 100.01
     solved_share: 1
     solved_window: 1
-    stop_when_solved: true
   - {<<: *swing, kwargs: {height_threshold: 0.25, x_reward_threshold: 0.75}}
-  - {<<: *grid, id: MiniGrid-ObstructedMaze-2Dlh-v0, timesteps: 1e6, solved_return: 0.8}
+  - {<<: *grid, id: MiniGrid-ObstructedMaze-2Dlh-v0, timesteps: 6e5, solved_return: 0.8}
+  - {<<: *grid, id: MiniGrid-MultiRoom-N4-S5-v0, timesteps: 1e5, solved_return: 0.5}
+  # These took no part in the tuning.
+  - {<<: *grid, id: MiniGrid-BlockedUnlockPickup-v0, timesteps: 2e5, solved_return: 0.8}
+  - {<<: *grid, id: MiniGrid-LavaCrossingS9N2-v0, timesteps: 2e5, solved_return: 0.8}
 agents:
   Explore: {algo: ulmcdqn, params: {preset: explore, n_envs: 8, callback: explore_envs.Deployed}}
   Untrained: {algo: ulmcdqn, params: {preset: explore, n_envs: 8}, train: false}
