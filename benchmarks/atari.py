@@ -180,9 +180,9 @@ def operators(options: argparse.Namespace) -> None:
         print(f"{cls.__name__:8}{count.calls} operator calls")
 
 
-def play_freeway(name: str, choose) -> float:
+def play_freeway(name: str, choose, stack: type[VecFrameStack] = VecFrameStack) -> float:
     """Print the scores of five whole games, and the share of "up" in them. Return their mean."""
-    env, scores, ups = make_env(FREEWAY, RepeatingFrameStack), [], []
+    env, scores, ups = make_env(FREEWAY, stack), [], []
     observations = env.reset()
     while len(scores) < 5:
         actions = choose(observations)
@@ -194,7 +194,7 @@ def play_freeway(name: str, choose) -> float:
 
 
 def freeway(options: argparse.Namespace) -> None:
-    """The final models of runs with benchmarks/freeway.yml. With none, the control: a chicken that never stops."""
+    """The final models in some folders of `sb3-lmc train`. With none, the control: a chicken that never stops."""
     if not options.runs:
         play_freeway("always up", lambda _: np.array([UP]))
         return
@@ -206,7 +206,8 @@ def freeway(options: argparse.Namespace) -> None:
             values.append(model.q_values(observations)[0])
             return values[-1].argmax(keepdims=True)
 
-        means.append(play_freeway(f"seed {model.seed}", choose))
+        repeats = RepeatingFrameStack.__name__ in Path(folder, FREEWAY, "config.yml").read_text(encoding="utf-8")
+        means.append(play_freeway(f"seed {model.seed}", choose, RepeatingFrameStack if repeats else VecFrameStack))
         print(
             f"  Q by action: mean {np.mean(values, 0).round(3)}, deviation over the steps {np.std(values, 0).round(4)}"
         )
