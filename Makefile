@@ -29,6 +29,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(ONE_THREAD) $(BIN)/python benchmarks/dqn_speed.py
+	$(ONE_THREAD) $(BIN)/python benchmarks/atari.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -81,6 +81,7 @@ class BaseDQN(DQN):
     resample: str
     use_action_masks: bool | None
     backend: str
+    precision: str
     stats_window_size: int
     pair_statistics = False  # only the Langevin agents take it
 
@@ -157,6 +158,7 @@ class BaseDQN(DQN):
         resample: str = "step",
         use_action_masks: bool | None = None,
         backend: str = "auto",
+        precision: str = "float32",
         **unknown: Never,
     ) -> None:
         given, fields = assembly.arguments(dict(locals())), fields_of(self.recipe.kinds)
