@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_lmc.common.checks import InputError
 from sb3_lmc.common.jit import kernel
 from sb3_lmc.exploration.observations import are_codes, as_rows, hashes, parts, stir
 
@@ -13,15 +14,18 @@ TABLE_SIZE = 2**22
 
 
 class Novelty(ABC):
-    """Says how new observations are. Each method takes a batch: an array, or a dict of arrays, with a row for each."""
+    """Says how new observations are. Each method takes a batch: an array, or a dict of arrays, with a row for each.
+
+    `MEASURES` holds the built-in ones, under the names that an agent's `novelty` takes.
+    """
 
     @abstractmethod
     def observe(self, observations: Any) -> None:
-        """These have been seen once more."""
+        """These observations have been seen once more."""
 
     @abstractmethod
     def bonus(self, observations: Any) -> np.ndarray:
-        """A number for each row that is never negative, and falls with familiarity as 1/visits does."""
+        """A number for each of the observations that is never negative, and falls with familiarity as 1/visits does."""
 
     def calibrate(self, sample: Any) -> bool:
         """Look at a sample of the replay, early in training. Return True to be shown the whole replay again."""
@@ -36,6 +40,7 @@ class Novelty(ABC):
         return dict(vars(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back the state that `state_dict` gave."""
         vars(self).update(state)
 
 
@@ -46,7 +51,7 @@ class ExactCounts(Novelty):
         self.table, self.per_row = np.zeros(TABLE_SIZE, np.int64), 1
 
     def places(self, observations: Any) -> np.ndarray:
-        """(rows, any number): where in the table each observation is counted."""
+        """(rows, any number): where in the table each of the observations is counted."""
         return (hashes(observations) % TABLE_SIZE).view(np.int64)[:, None]
 
     def observe(self, observations: Any) -> None:
@@ -83,6 +88,9 @@ def _cell_places(shares: np.ndarray, bins: int, shifts: np.ndarray, places: np.n
 class CellCounts(ExactCounts):
     """For real numbers: the mean of 1/N over several grids, each on a few random coordinates, and randomly shifted.
 
+    :param seed: Decides each grid's coordinates and shift.
+    :param grids: How many grids count each observation.
+    :param coordinates: How many coordinates a grid has.
     :param bins: The cells across a coordinate's range in the last sample that `calibrate` saw.
     """
 
@@ -127,12 +135,15 @@ class FrameCounts(ExactCounts):
             areas = np.outer(np.diff(rows, append=image.shape[2]), np.diff(columns, append=image.shape[3]))
             shrunk[number] = (sums // (32 * image.shape[1] * areas)).astype(np.uint8)
         if not shrunk:
-            raise ValueError('`novelty="frames"` needs uint8 images of 16 pixels a side or more. Use "auto".')
+            raise InputError('`novelty="frames"` needs uint8 images of 16 pixels a side or more. Use "auto".')
         return super().places(shrunk)
 
 
 class AutomaticCounts(Novelty):
-    """Exact counts for codes and for images that recur, `FrameCounts` for other images, and else `CellCounts`."""
+    """Exact counts for codes and for images that recur, `FrameCounts` for other images, and else `CellCounts`.
+
+    :param seed: That of `CellCounts`.
+    """
 
     def __init__(self, seed: int = 0) -> None:
         self.seed, self.name = seed, "exact"
