@@ -422,7 +422,7 @@ class BaseDQN(DQN):
         with torch.no_grad():
             values = member_values(self.q_net, self.policy.obs_to_tensor(observation)[0]).cpu().numpy()
         for stage in self._wiring.stages.values():
-            values = stage.in_env_units(values)
+            values = stage.in_env_units(values, self.q_net)
         return values
 
     def q_values(self, observation: Any) -> np.ndarray:

@@ -49,6 +49,7 @@ class Head:
     frozen_features: bool = False
     layer_norm: bool = False
     codes: bool = False  # an `InputCode` reads the observation, in place of the features extractor
+    reward_units: bool = False  # the weights come with the units that `RewardUnits` learns Q in
 
 
 _PLAIN = Head()
@@ -140,6 +141,8 @@ class QNetwork(sb3.QNetwork):
         self.in_bfloat16, self._has_pixels = False, is_image_space(observation_space)
         if self.head != Head():
             self.q_net = self._make_towers()  # type: ignore[assignment]
+        if self.head.reward_units:
+            self.register_buffer("reward_units", torch.tensor([0.0, 0.0, 1.0], dtype=torch.float64))
         if self.head.frozen_features:
             self.features_extractor.requires_grad_(False)
 

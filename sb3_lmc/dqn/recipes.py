@@ -120,7 +120,8 @@ class Recipe:
         """What follows the features extractor."""
         own = settings[NetworkSettings]
         tiles, codes = own.input_code == "tiles", own.input_code == "auto"
-        return Head(dueling=own.dueling, tiles=tiles, layer_norm=own.layer_norm, codes=codes)
+        units = settings[LearnerSettings].normalize_rewards
+        return Head(dueling=own.dueling, tiles=tiles, layer_norm=own.layer_norm, codes=codes, reward_units=units)
 
     def needs_slots(self, settings: Configuration) -> dict[str, bool]:
         """The settings that need batches from our own replay, and whether each is in use."""

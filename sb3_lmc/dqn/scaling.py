@@ -108,37 +108,45 @@ class RewardUnits(Follower):
 
     `top` is 1, or 10 for a final reward where observations are real numbers. There a step changes the value little, and
     at 1 the gaps between actions would be no larger than the optimizer's jitter. Rewards that can recur add up anyway.
+
+    The network's `reward_units` holds c, the largest reward and `top`, so that they go wherever its weights go.
     """
 
     def __init__(self, gamma: float) -> None:
         super().__init__()
-        self.gamma, self.usual, self.largest, self.top = gamma, 0.0, 0.0, 1.0
+        self.gamma = gamma
 
-    def _offset(self) -> float:
-        return self.usual / (1 - self.gamma) if self.gamma < 1 else 0.0
+    def _offset(self, usual: float) -> float:
+        return usual / (1 - self.gamma) if self.gamma < 1 else 0.0
 
     def take_in(self, slots: np.ndarray, measure: bool, supplies: Supplies) -> None:
         buffer = supplies.buffer
+        usual, largest, top = earlier = supplies.network.reward_units.tolist()
         if measure:
             slots = np.arange(buffer.size() * buffer.n_envs)
-            self.top = 1.0 if all(map(are_whole, parts(observations_at(buffer, slots[:256], NEXT)))) else 10.0
+            top = 1.0 if all(map(are_whole, parts(observations_at(buffer, slots[:256], NEXT)))) else 10.0
             values, counts = np.unique(buffer.rewards.take(slots), return_counts=True)
             usual = float(values[counts.argmax()]) if counts.max() >= _USUAL_SHARE * len(slots) else 0.0
-            self.usual, self.largest = usual, self.largest if usual == self.usual else 0.0
+            largest = largest if usual == earlier[0] else 0.0
         goes_on = buffer.dones.take(slots) <= buffer.timeouts.take(slots)
-        shifted = buffer.rewards.take(slots) - self._offset() * (1 - self.gamma * goes_on)
+        shifted = buffer.rewards.take(slots) - self._offset(usual) * (1 - self.gamma * goes_on)
+        found = float((np.abs(shifted) * np.where(goes_on, top, 1)).max())
         # What is left of a usual reward by rounding is no reward.
-        largest = float((np.abs(shifted) * np.where(goes_on, self.top, 1)).max())
-        self.largest = max(self.largest, largest if largest > 1e-5 * abs(self.usual) else 0.0)
+        largest = max(largest, found if found > 1e-5 * abs(usual) else 0.0)
+        if [usual, largest, top] != earlier:
+            supplies.network.reward_units.copy_(torch.tensor([usual, largest, top], dtype=torch.float64))
 
-    def _unit(self) -> float:
-        return (self.largest or abs(self._offset()) or 1.0) / self.top
+    def _unit_and_offset(self, network: Any) -> tuple[float, float]:
+        usual, largest, top = network.reward_units.tolist()
+        return (largest or abs(self._offset(usual)) or 1.0) / top, self._offset(usual)
 
     def prepare(self, batches: Batches, supplies: Supplies) -> None:
-        batches.returns = (batches.returns - self._offset() * (1 - batches.discounts)) / self._unit()
+        unit, offset = self._unit_and_offset(supplies.network)
+        batches.returns = (batches.returns - offset * (1 - batches.discounts)) / unit
 
-    def in_env_units(self, values: np.ndarray) -> np.ndarray:
-        return values * self._unit() + self._offset()
+    def in_env_units(self, values: np.ndarray, network: Any) -> np.ndarray:
+        unit, offset = self._unit_and_offset(network)
+        return values * unit + offset
 
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, value in super().state_dict().items() if name != "gamma"}

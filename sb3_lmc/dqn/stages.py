@@ -49,7 +49,7 @@ class Stage:
     def finish(self, batches: Batches, supplies: Supplies) -> None:
         """Called once each of the batches has made its update."""
 
-    def in_env_units(self, values: np.ndarray) -> np.ndarray:
+    def in_env_units(self, values: np.ndarray, network: Any) -> np.ndarray:
         """The network's Q-values, in the units of the env's rewards."""
         return values
 

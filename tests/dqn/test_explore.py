@@ -170,3 +170,12 @@ def test_boards_pixels_and_a_users_extractor_train_both_networks():
 def test_refusals(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+def test_weights_bring_their_reward_units_to_another_model(tmp_path):
+    trained, fresh = (ULMCDQN("MlpPolicy", "MountainCar-v0", preset="explore", seed=seed) for seed in (0, 1))
+    trained.learn(1100).save(tmp_path / "model")
+    fresh.set_parameters(tmp_path / "model")
+    values = fresh.q_values(np.float32([-0.5, 0]))
+    assert np.array_equal(values, trained.q_values(np.float32([-0.5, 0])))
+    assert values == pytest.approx(-1 / (1 - 0.99), abs=10)  # -1 for ever, as no goal has been seen
