@@ -233,6 +233,8 @@ class LangevinRecipe(Recipe):
                 "none" if problem.extracts_features else "auto",
                 presets.EXPLORE_STEPS_PER_UPDATE,
             )
+            if problem.extracts_features:
+                values["batch_size"] = presets.EXPLORE_BATCH_IN_TORCH
             values["train_freq"] = max(round(period / problem.n_envs), 1)
             values["gradient_steps"] = max(round(problem.n_envs / period), 1)
             if "exploration_final_eps" in given:
