@@ -101,12 +101,11 @@ def sbx_python():
 
 
 def microseconds_a_step(agent, settings, env, n_envs, steps):
-    """A whole `learn()`. A short one comes first, on the same model, so that neither numba nor JAX is timed compiling."""
+    """A whole `learn()`. A short one comes first, on the same model, so that numba and JAX have compiled."""
     model = pkgutil.resolve_name(agent)(
         "MlpPolicy", env if n_envs == 1 else make_vec_env(env, n_envs), seed=0, device="cpu", **settings
     )
     model.learn(model.learning_starts + 64 * n_envs)
-    model.predict(model.observation_space.sample(), deterministic=True)
     started = time.process_time()
     model.learn(steps)
     return (time.process_time() - started) / steps * 1e6
@@ -135,6 +134,8 @@ def learn():
     sbx = sbx_python() and Server(sbx_python())
     for task, (env, n_envs, steps, runs) in TASKS.items():
         timers = {name: sbx if name == "SBX" else microseconds_a_step for name in runs if sbx or name != "SBX"}
+        for name in [name for name in runs if name not in CARTPOLE]:  # Some routines are first reached late in a run.
+            microseconds_a_step(*runs[name], env, n_envs, steps)
         # The agents take turns, since a shared machine's speed drifts.
         rounds = [[timer(*runs[name], env, n_envs, steps) for name, timer in timers.items()] for _ in range(ROUNDS)]
         costs = dict(zip(timers, np.array(rounds).T, strict=True))

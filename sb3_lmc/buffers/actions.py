@@ -15,6 +15,7 @@ SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 class ActionNumbers:
     """Each combination of a `MultiDiscrete` or `MultiBinary` space is one action. The last entry varies fastest.
 
+    :param space: Discrete, MultiDiscrete or MultiBinary.
     :ivar count: How many actions there are.
     :ivar table: Each number's action, or None for a `Discrete` space, whose actions are the numbers plus `start`.
     """

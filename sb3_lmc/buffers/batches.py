@@ -39,7 +39,12 @@ class Batches:
     futures: np.ndarray | None = None  # (G, B) float32. Likewise, it gets the values that the targets bootstrap from.
 
     def conform(self, members: int, actions: int | None, noise_size: int) -> None:
-        """Give each array its shape and dtype, or refuse it. A subclass's hook or buffer may have set any of them."""
+        """Give each array its shape and dtype, or refuse it. A subclass's hook or buffer may have set any of them.
+
+        :param members: The network's chains or heads.
+        :param actions: Its number of actions, or None to take the masks'.
+        :param noise_size: The factors that its noisy layers take.
+        """
         shape = self.actions.shape
         self.observations = _conformed("observations", self.observations, (len(self.observations), *shape), np.int64)
         self.actions = _conformed("actions", self.actions, shape, np.int64)

@@ -13,17 +13,20 @@ class Column(Protocol):
     def expected_bytes(self, examples: np.ndarray | None) -> int:
         """The memory that a full column takes if its observations are like `examples`, or with None at worst."""
 
-    def write(self, row: int, observation: np.ndarray) -> None: ...
+    def write(self, row: int, observation: np.ndarray) -> None:
+        """Put an `observation` into a `row`."""
 
     def erase(self, row: int) -> None:
         """The row is no longer in use."""
 
-    def read(self, rows: np.ndarray) -> np.ndarray: ...
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        """A batch of the observations in these `rows`."""
 
     def state_dict(self) -> dict[str, Any]:
         """The contents as plain data."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over the `state` that `state_dict` gave."""
 
 
 def hot_position(observation: np.ndarray) -> int:
@@ -39,6 +42,7 @@ def hot_position(observation: np.ndarray) -> int:
 class ArrayColumn:
     """Whole observations or, for as long as every one has been one-hot, only the position of each 1.
 
+    :param space: That of one observation.
     :param expected_rows: Memory for this many rows is reserved at the first write. More is added on demand.
     """
 
@@ -53,10 +57,12 @@ class ArrayColumn:
         self.data = np.zeros(0, np.int32) if self.one_hot else np.zeros((0, *self.shape), self.dtype)
 
     def expected_bytes(self, examples: np.ndarray | None) -> int:
+        """The memory that a full column takes, which is little if the `examples` are one-hot."""
         compact = self.one_hot and examples is not None and min(map(hot_position, examples)) >= 0
         return self.expected_rows * (4 if compact else self.size * self.dtype.itemsize)
 
     def write(self, row: int, observation: np.ndarray) -> None:
+        """Put an `observation` into a `row`. The first that isn't one-hot turns all rows into whole observations."""
         position = hot_position(observation) if self.one_hot else -1
         if self.one_hot and position < 0:
             self.data, self.one_hot = self.read(np.arange(self.used)), False
@@ -71,6 +77,7 @@ class ArrayColumn:
         """Nothing to free: the next write reuses the row."""
 
     def read(self, rows: np.ndarray) -> np.ndarray:
+        """A batch of the observations in these `rows`."""
         stored = self.data.take(rows, axis=0)
         if not self.one_hot:
             return stored
@@ -80,9 +87,11 @@ class ArrayColumn:
         return dense.reshape(len(rows), *self.shape)
 
     def state_dict(self) -> dict[str, Any]:
+        """The rows that have been written."""
         return {"one_hot": self.one_hot, "data": self.data[: self.used]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over the `state` that `state_dict` gave, or refuse one that doesn't fit the space."""
         self.one_hot, self.data, self.used = state["one_hot"], state["data"], len(state["data"])
         fits = self.data.shape[1:] == (() if self.one_hot else self.shape)
         if not fits or (self.one_hot and ((self.data < 0) | (self.data > self.size)).any()):

@@ -12,7 +12,12 @@ from sb3_lmc.common.checks import InputError
 
 
 class TransitionReader:
-    """With one env the batch axis may be left out, and a reward or `done` may be a plain number."""
+    """With one env the batch axis may be left out, and a reward or `done` may be a plain number.
+
+    :param space: That of one observation.
+    :param numbering: The actions'.
+    :param n_envs: The transitions in each call.
+    """
 
     def __init__(self, space: spaces.Space, numbering: ActionNumbers, n_envs: int) -> None:
         parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
@@ -69,6 +74,7 @@ class TransitionReader:
         return numbers, rewards.ravel().tolist(), dones.ravel().tolist()
 
     def masks(self, given: Any) -> np.ndarray | None:
+        """The `given` masks as a boolean (envs, actions) array, or None."""
         shape = (self.n_envs, self.numbering.count)
         if given is not None and np.shape(given) != shape:
             raise InputError(f"`add` needs masks of shape {shape}, not {np.shape(given)}.")

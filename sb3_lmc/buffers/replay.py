@@ -45,6 +45,11 @@ class EpisodeReplayBuffer(ReplayBuffer):
     its first transition is overwritten. A transition continues an episode only if it starts at the observation
     where the last one ended, so resets that set no `done` are noticed too. Memory is reserved at the first `add`.
 
+    :param buffer_size: The transitions that it holds, over all envs.
+    :param observation_space: Any space of numbers, or a Dict of them.
+    :param action_space: Discrete, MultiDiscrete or MultiBinary.
+    :param device: Where `sample` puts its tensors.
+    :param n_envs: The transitions in each `add`.
     :param optimize_memory_usage: Has no effect: every observation is stored once anyway.
     :param handle_timeout_termination: Whether to bootstrap when an episode ends at a time limit.
     :param n_steps: The most rewards that a return sums.
@@ -84,7 +89,10 @@ class EpisodeReplayBuffer(ReplayBuffer):
         self._empty()
 
     def share_frames(self, stacks: dict[Any, tuple[int, int]]) -> None:
-        """If still empty, store each frame of these stacks once: (axis, depth), by Dict key or else under None."""
+        """If still empty, store each frame of these stacks once: (axis, depth), by Dict key or else under None.
+
+        :param stacks: As `frames.frame_stacks` finds them in an env.
+        """
         if stacks and stacks != self.stacks and self.size() == 0:
             self.stacks = stacks
             self._empty()
@@ -152,7 +160,11 @@ class EpisodeReplayBuffer(ReplayBuffer):
 
     @uninterrupted
     def index_pairs(self, even: bool, statistics: bool = False) -> None:
-        """Turn even replay on or off. `pairs` is kept for that, or if its `statistics` are wanted."""
+        """Turn even replay on or off. `pairs` is kept for that, or if its `statistics` are wanted.
+
+        :param even: Whether to draw uniformly over (observation, action) pairs.
+        :param statistics: Whether to keep `pairs` even without that.
+        """
         self.even, self.store.merge_all = even, even or statistics
         if not self.store.merge_all:
             self.pairs = self.keys = self.first_rewards = None
@@ -168,7 +180,10 @@ class EpisodeReplayBuffer(ReplayBuffer):
             self.selector = Selector()
 
     def select_by(self, kind: type[Selector], **settings: Any) -> None:
-        """Draw by a selector of this kind. It goes on from the present one's state if that is of its kind too."""
+        """Draw by a selector of this kind. It goes on from the present one's state if that is of its kind too.
+
+        :param kind: A subclass of `Selector`, which is built from `settings`.
+        """
         earlier = self.selector
         if type(earlier) is kind and earlier.settings == settings:
             return
@@ -214,7 +229,10 @@ class EpisodeReplayBuffer(ReplayBuffer):
         pairs.remove(self.keys.item(slot), slot, self.first_rewards.item(slot))
 
     def pair_keys(self, slots: np.ndarray) -> np.ndarray:
-        """The key in `pairs` of each slot's (observation, action) pair."""
+        """The key in `pairs` of each slot's (observation, action) pair.
+
+        :param slots: Integers below `size() * n_envs`.
+        """
         if self.keys is not None:
             return self.keys.take(slots)
         return self.rows.take(3 * slots + CURRENT).astype(np.int64) * self.n_actions + self.actions.take(slots)
@@ -244,8 +262,14 @@ class EpisodeReplayBuffer(ReplayBuffer):
     ) -> None:
         """Store one transition from each env.
 
+        :param obs: Each env's observation before the step.
+        :param next_obs: Its observation after the step, before any reset.
         :param action: Counted from 0, whatever the space's `start`. A combination may be given as the env takes it.
+        :param reward: Its reward.
+        :param done: Whether its episode ended.
+        :param infos: Its info, in which "TimeLimit.truncated" marks a time limit.
         :param masks: (envs, actions), the legal actions at `obs`. `next_masks` are those at `next_obs`.
+        :param next_masks: The same at `next_obs`.
         """
         step = self._reader.read(obs, next_obs, action, reward, done, infos)
         if masks is not None or next_masks is not None:
@@ -271,7 +295,13 @@ class EpisodeReplayBuffer(ReplayBuffer):
                 getattr(self, name)[: len(filled)] = filled
 
     def draw(self, count: int, batch_size: int, env: VecNormalize | None = None, first: bool = False) -> Batches:
-        """Draw `count` batches, with each episode's first observation if `first`."""
+        """Draw `count` batches, with each episode's first observation if `first`.
+
+        :param count: The number of batches.
+        :param batch_size: The transitions in a batch.
+        :param env: If given, it normalises observations and rewards.
+        :param first: Whether to add each episode's first observation.
+        """
         slots = self._choose(count, batch_size)
         batches = self.gather(slots, env, first)
         batches.weights = self.selector.weights(slots)
@@ -290,7 +320,14 @@ class EpisodeReplayBuffer(ReplayBuffer):
         n_steps: int | None = None,
         gamma: float | None = None,
     ) -> Batches:
-        """The batches at (G, B) slots. A transition's slot is its position times `n_envs`, plus its env."""
+        """The batches at (G, B) slots. A transition's slot is its position times `n_envs`, plus its env.
+
+        :param slots: Integers below `size() * n_envs`.
+        :param env: If given, it normalises observations and rewards.
+        :param first: Whether to add each episode's first observation.
+        :param n_steps: In place of the buffer's own.
+        :param gamma: In place of the buffer's own.
+        """
         flat, kinds = _flat(slots, np.int64), 3 if first else 2
         last, returns, discounts = self._returns(
             flat, env, n_steps or self.n_steps, self.gamma if gamma is None else gamma
@@ -322,7 +359,10 @@ class EpisodeReplayBuffer(ReplayBuffer):
         )
 
     def current_masks(self, slots: np.ndarray) -> np.ndarray | None:
-        """The legal actions at each slot's observation. At the oldest, only the action that was taken is known."""
+        """The legal actions at each slot's observation. At the oldest, only the action that was taken is known.
+
+        :param slots: Integers below `size() * n_envs`.
+        """
         if self.masks is None:
             return None
         before, both = (slots - self.n_envs) % (self.size() * self.n_envs), self.masks.reshape(-1, 2, self.n_actions)
@@ -333,7 +373,12 @@ class EpisodeReplayBuffer(ReplayBuffer):
         return masks
 
     def trail(self, slots: np.ndarray, steps: int, gamma: float) -> tuple[np.ndarray, np.ndarray]:
-        """The slots whose rewards an n-step return sums, and their weights, each as (steps, *slots.shape)."""
+        """The slots whose rewards an n-step return sums, and their weights, each as (steps, *slots.shape).
+
+        :param slots: Integers below `size() * n_envs`.
+        :param steps: The most rewards that a return sums.
+        :param gamma: The discount factor.
+        """
         filled = self.size() * self.n_envs
         ends, dones = self.ends.ravel()[:filled], self.dones.ravel()[:filled]
         if slots.min() < 0 or slots.max() >= min(len(ends), len(dones)) or len(ends) != len(dones):
@@ -370,7 +415,11 @@ class EpisodeReplayBuffer(ReplayBuffer):
         return self._normalize_obs(self.store.read(rows), env)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        """One batch in SB3's form, with n-step `rewards` and `discounts`."""
+        """One batch in SB3's form, with n-step `rewards` and `discounts`.
+
+        :param batch_size: The transitions in a batch.
+        :param env: If given, it normalises observations and rewards.
+        """
         self._drawn = self._choose(1, batch_size)[0]
         return self._get_samples(self._drawn // self.n_envs, env=env)
 

@@ -27,37 +27,62 @@ class Selector:
         self.settings = settings
 
     def stored(self, first: int, rewards: np.ndarray, ends: np.ndarray) -> None:
-        """One transition of each env is now in the slots from `first` on. `ends` marks those that end an episode."""
+        """One transition of each env is now in the slots from `first` on. `ends` marks those that end an episode.
+
+        :param first: The first env's slot.
+        :param rewards: Each env's reward.
+        :param ends: Each env's `done`.
+        """
 
     def interrupted(self) -> None:
         """The episodes in progress will not go on."""
 
     def choose(self, rng: np.random.Generator, filled: int, shape: tuple[int, int]) -> np.ndarray:
-        """The slots of `shape[0]` batches."""
+        """The slots of `shape[0]` batches.
+
+        :param rng: The only source of chance, so that a seed fixes the run.
+        :param filled: The number of slots in use.
+        :param shape: (batches, transitions in each).
+        """
         return uniform_integers(rng, filled, shape)
 
     def weights(self, slots: np.ndarray) -> np.ndarray | None:
-        """Each chosen transition's weight in the loss, or None if all have 1."""
+        """Each chosen transition's weight in the loss, or None if all have 1.
+
+        :param slots: What `choose` gave.
+        """
         return None
 
     def report(self, slots: np.ndarray, errors: np.ndarray) -> None:
-        """These transitions had these absolute TD errors."""
+        """These transitions had these absolute TD errors.
+
+        :param slots: What `choose` gave.
+        :param errors: Of the shape of `slots`.
+        """
 
     def state_dict(self) -> dict[str, Any]:
+        """What a replay file keeps."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over what `state_dict` gave, perhaps under other settings."""
+        """Take over what `state_dict` gave, perhaps under other settings.
+
+        :param state: That of a selector of this kind.
+        """
 
 
 class EvenSelector(Selector):
-    """Draws uniformly over distinct (observation, action) pairs, and then over each pair's transitions."""
+    """Draws uniformly over distinct (observation, action) pairs, and then over each pair's transitions.
+
+    :param pairs: The buffer's index of them.
+    """
 
     def __init__(self, pairs: PairIndex) -> None:
         super().__init__()
         self.pairs = pairs
 
     def choose(self, rng: np.random.Generator, filled: int, shape: tuple[int, int]) -> np.ndarray:
+        """A random slot of a random pair, for each place in the batches."""
         return self.pairs.draw(rng, shape[0] * shape[1]).reshape(shape)
 
 
@@ -111,20 +136,24 @@ class PrioritizedSelector(Selector):
         _set_leaves(self.tree, slots, self.priorities[slots] ** self.exponent)
 
     def stored(self, first: int, rewards: np.ndarray, ends: np.ndarray) -> None:
+        """Give the new transitions the largest priority so far."""
         self._assign(np.arange(first, first + len(rewards)), np.full(len(rewards), self.largest))
         self.filled = max(self.filled, first + len(rewards))
 
     def choose(self, rng: np.random.Generator, filled: int, shape: tuple[int, int]) -> np.ndarray:
+        """Slots with the chances P."""
         slots = np.empty(shape, np.int64)
         _find_leaves(self.tree, rng.random(slots.size), slots.reshape(-1))
         return slots
 
     def weights(self, slots: np.ndarray) -> np.ndarray:
+        """The weights w."""
         priorities = self.priorities[slots]
         ratios = priorities.min(-1, keepdims=True) / priorities
         return (ratios ** (self.exponent * self.importance_exponent)).astype(np.float32)
 
     def report(self, slots: np.ndarray, errors: np.ndarray) -> None:
+        """Set the slots' priorities from their errors."""
         slots, priorities = np.asarray(slots, np.int64).ravel(), np.abs(errors, dtype=float).ravel() + PRIORITY_FLOOR
         if slots.min() < 0 or slots.max() >= self.filled or not np.isfinite(priorities).all():
             raise ValueError(f"Priorities need finite errors, at slots from 0 to {self.filled - 1}.")
@@ -132,9 +161,11 @@ class PrioritizedSelector(Selector):
         self.largest = max(self.largest, float(priorities.max()))
 
     def state_dict(self) -> dict[str, Any]:
+        """The priorities."""
         return {"priorities": self.priorities[: self.filled], "largest": self.largest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over the priorities, under this selector's exponent."""
         self.filled, self.largest = len(state["priorities"]), state["largest"]
         self._assign(np.arange(self.filled), state["priorities"])
 
@@ -144,6 +175,10 @@ class BestEpisodesSelector(Selector):
 
     An episode is among the best while its return is a tenth of the way from the typical one to the highest so far. The
     typical return is the median of the first episodes, so the rewards' scale and sign don't matter.
+
+    :param capacity: The number of slots.
+    :param n_envs: The transitions that are stored at each step.
+    :param share: The part of a batch that comes from the best episodes.
     """
 
     follows_storing, slot_bytes = True, 16
@@ -157,9 +192,11 @@ class BestEpisodesSelector(Selector):
         self.interrupted()
 
     def interrupted(self) -> None:
+        """Forget what the episodes in progress have earned."""
         self.earned, self.lengths = np.zeros(self.settings["n_envs"]), np.zeros(self.settings["n_envs"], int)
 
     def stored(self, first: int, rewards: np.ndarray, ends: np.ndarray) -> None:
+        """Add up each env's rewards, and mark the last steps of an episode with its return."""
         self.returns[first : first + len(rewards)] = -np.inf
         self.earned += rewards
         self.lengths += 1
@@ -171,6 +208,7 @@ class BestEpisodesSelector(Selector):
             self.earned[env] = self.lengths[env] = 0
 
     def choose(self, rng: np.random.Generator, filled: int, shape: tuple[int, int]) -> np.ndarray:
+        """Uniform slots, of which the first in each batch give way to the best episodes'."""
         if self.first_returns and self.draws % self.REFRESH == 0:
             typical = sorted(self.first_returns)[(len(self.first_returns) - 1) // 2]
             self.pool = np.flatnonzero(self.returns[:filled] > typical + 0.1 * (self.highest - typical))
@@ -181,9 +219,11 @@ class BestEpisodesSelector(Selector):
         return slots
 
     def state_dict(self) -> dict[str, Any]:
+        """The returns, of past episodes and of those in progress."""
         return {name: value for name, value in vars(self).items() if name != "settings"}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over the returns."""
         vars(self).update({name: state[name] for name in self.state_dict()})
 
 

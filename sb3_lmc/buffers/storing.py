@@ -4,6 +4,7 @@ A transition holds a reference to each of its three observations' rows. An env i
 observation, which its next transition takes over, and one to its first.
 """
 
+import array
 import itertools
 import operator
 from typing import Any
@@ -110,10 +111,12 @@ def _put_all(store: ObservationStore, observations: np.ndarray, contents: list[b
     del free[-count:]
     for row in rows:
         references[row] = 1
-    rows += range(len(references), len(references) + count - len(rows))
-    references += [1] * (rows[-1] + 1 - len(references))
-    column.data[rows], column.used = observations, len(references)
-    return rows
+    if rows:
+        column.data[rows] = observations[: len(rows)]
+    start, new = len(references), count - len(rows)
+    column.data[start : start + new], column.used = observations[len(rows) :], start + new
+    references += [1] * new
+    return [*rows, *range(start, start + new)]
 
 
 def _write_together(
@@ -127,16 +130,17 @@ def _write_together(
         else:
             store.release(row)
     contents, next_contents = _contents(obs), _contents(next_obs)
-    goes_on = list(map(operator.eq, [episode and episode[1] for episode in buffer._open], contents))
-    buffer.ends[position - 1, goes_on] = False
-    for env in itertools.compress(range(len(obs)), map(operator.not_, goes_on)):
+    starts = bytes(map(operator.ne, [episode and episode[1] for episode in buffer._open], contents))
+    earlier_ends = buffer.ends[position - 1]
+    earlier_ends &= np.frombuffer(starts, bool)
+    for env in itertools.compress(range(len(obs)), starts):
         _open_episode(buffer, env, obs[env], contents[env], None)
     rows, _, first_rows, first_masks = zip(*buffer._open, strict=True)
     next_rows = _put_all(store, next_obs, next_contents)
     for row in (*next_rows, *first_rows):
         references[row] += 1
     buffer._open = list(zip(next_rows, next_contents, first_rows, first_masks, strict=True))
-    buffer.rows[position].T[:] = rows, next_rows, first_rows
+    buffer.rows[position] = np.frombuffer(array.array("q", (*rows, *next_rows, *first_rows)), np.int64).reshape(3, -1).T
     buffer.actions[position, :, 0], buffer.rewards[position], buffer.dones[position] = actions, rewards, dones
     buffer.timeouts[position], buffer.ends[position] = 0, True
     for env in itertools.compress(range(len(obs)), dones):

@@ -15,6 +15,7 @@ import importlib
 import operator
 import typing
 from collections.abc import Callable
+from pathlib import Path
 from types import FunctionType
 from typing import Annotated, Any, TypeAlias, cast
 
@@ -25,7 +26,7 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.core.typing import templates
 
-from sb3_lmc.common.jit import JIT_IS_OFF, Function, kernel
+from sb3_lmc.common.jit import JIT_IS_OFF, Function, kernel, source_digest
 
 Floats: TypeAlias = Annotated[Any, np.float32]
 Doubles: TypeAlias = Annotated[Any, np.float64]
@@ -181,6 +182,7 @@ def routine(**options: Any) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         if JIT_IS_OFF:
             return kernel()(function)
+        source_digest(Path(function.__code__.co_filename))  # now, while the file is the one that was imported
         entry = None
 
         @functools.wraps(function)

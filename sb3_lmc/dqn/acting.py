@@ -56,6 +56,7 @@ def act(model: Any, at_random: bool) -> np.ndarray:
 def predict(
     model: Any, observation: Any, state: State, episode_start: Any, deterministic: bool, action_masks: Any
 ) -> tuple[np.ndarray, State]:
+    """`BaseDQN.predict`, which describes the arguments."""
     if model.use_action_masks and action_masks is None:
         raise InputError(
             "This model was trained with action masks. Pass `action_masks=` to `predict`, and evaluate it with "

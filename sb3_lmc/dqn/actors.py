@@ -35,21 +35,31 @@ class Situation:
         return self.learner.values(self.observations)
 
     def best(self, scores: np.ndarray) -> np.ndarray:
-        """Each row's legal action with the highest score."""
+        """Each row's legal action with the highest score.
+
+        :param scores: (rows, actions).
+        """
         if self.masks is not None:
             # A legal action's score may be -inf or NaN, and must still win.
             scores = np.where(self.masks, np.nan_to_num(scores), -np.inf)
         return scores.argmax(1)
 
     def random_action(self, row: int) -> int:
-        """One of a row's legal actions, each as likely as the others."""
+        """One of a row's legal actions, each as likely as the others.
+
+        :param row: Which env or observation.
+        """
         if self.masks is None:
             return int(self.rng.random() * self.n_actions) if self.sample is None else self.sample()
         legal = np.flatnonzero(self.masks[row])
         return int(legal[int(self.rng.random() * len(legal))])
 
     def with_epsilon(self, actions: np.ndarray, epsilon: float) -> np.ndarray:
-        """`actions`, each replaced by a random one with this chance."""
+        """`actions`, each replaced by a random one with this chance.
+
+        :param actions: One for each row. They are changed in place.
+        :param epsilon: The chance, from 0 to 1.
+        """
         if epsilon > 0 and len(actions) == 1:  # the same draws, with no array
             if self.rng.random() < epsilon:
                 actions[0] = self.random_action(0)
@@ -70,20 +80,35 @@ class Actor:
     memories: list[Memory | None] = []  # noqa: RUF012  It is replaced, never changed: a subclass needs no `__init__`.
 
     def begin_episode(self, situation: Situation) -> Memory:
-        """What a new episode holds."""
+        """What a new episode holds.
+
+        :param situation: The observations, and what to choose with.
+        """
         return {}
 
     def scores(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
-        """(rows, actions): what `explore` maximises."""
+        """(rows, actions): what `explore` maximises.
+
+        :param situation: The observations, and what to choose with.
+        :param memories: Each row's episode's.
+        """
         values = situation.values()
         return values[:, 0] if values.shape[1] == 1 else values.max(1)
 
     def explore(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
-        """An action for each row: in training, and in `predict` with `deterministic=False`."""
+        """An action for each row: in training, and in `predict` with `deterministic=False`.
+
+        :param situation: The observations, and what to choose with.
+        :param memories: Each row's episode's.
+        """
         return situation.with_epsilon(situation.best(self.scores(situation, memories)), situation.epsilon)
 
     def exploit(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
-        """An action for each row, in `predict` with `deterministic=True`."""
+        """An action for each row, in `predict` with `deterministic=True`.
+
+        :param situation: The observations, and what to choose with.
+        :param memories: Each row's episode's.
+        """
         return situation.best(situation.values().sum(1))
 
     def exploit_remembers(self) -> bool:
@@ -91,7 +116,11 @@ class Actor:
         return type(self).exploit is not Actor.exploit
 
     def observe(self, rewards: np.ndarray, dones: np.ndarray) -> None:
-        """In training, each env's reward for the last action, and whether its episode has ended."""
+        """In training, each env's reward for the last action, and whether its episode has ended.
+
+        :param rewards: In the env's own units.
+        :param dones: True after a termination or a truncation.
+        """
 
     def statistics(self) -> dict[str, float]:
         """What goes into the log."""
@@ -102,10 +131,18 @@ class Actor:
         return {"memories": self.memories}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a saved state.
+
+        :param state: What `state_dict` gave.
+        """
         self.memories = state["memories"]
 
     def recall(self, situation: Situation, starts: list[bool]) -> list[Any]:
-        """The memories of the episodes in training. `starts` marks the envs in which a new one begins."""
+        """The memories of the episodes in training. `starts` marks the envs in which a new one begins.
+
+        :param situation: The observations, and what to choose with.
+        :param starts: A flag for each env.
+        """
         if len(self.memories) != len(starts):
             self.memories = [None] * len(starts)
         if True in starts or None in self.memories:
@@ -116,7 +153,14 @@ class Actor:
     def predict(
         self, situation: Situation, rows: int, state: State, episode_start: Any, deterministic: bool
     ) -> tuple[np.ndarray, State]:
-        """The actions, and the next `state`: an array for each key of the memories, with a row for each."""
+        """The actions, and the next `state`: an array for each key of the memories, with a row for each.
+
+        :param situation: The observations, and what to choose with.
+        :param rows: The number of observations.
+        :param state: What the last call returned, or None.
+        :param episode_start: For each row, whether its memory is made afresh.
+        :param deterministic: Whether to `exploit`, and not `explore`.
+        """
         if deterministic and not self.exploit_remembers():
             return self.exploit(situation, []), state
         memories = [self.begin_episode(situation) for _ in range(rows)]
@@ -159,6 +203,7 @@ class SampleActor(Actor):
         self.draw_member, self.noise_size, self.hold = draw_member, noise_size, hold
 
     def begin_episode(self, situation: Situation) -> Memory:
+        """Draw the episode's member, and whatever else is held for it."""
         memory: Memory = {} if (member := self.draw_member(situation.rng)) is None else {"member": member}
         if self.hold and situation.training:
             memory["weights"] = situation.learner.snapshot()
@@ -167,6 +212,7 @@ class SampleActor(Actor):
         return memory
 
     def scores(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
+        """Q under each row's sample."""
         learner, observations = situation.learner, situation.observations
         if self.hold and memories[0].keys() - {"member"}:
             own = (
@@ -192,7 +238,10 @@ class SampleActor(Actor):
         return super().explore(situation, memories)
 
     def forget_weights(self, size: int) -> None:
-        """Drop each memory whose weights no longer fit the network, which now has `size` trainable ones."""
+        """Drop each memory whose weights no longer fit the network, which now has `size` trainable ones.
+
+        :param size: The length of a snapshot.
+        """
         self.memories = [m if m and len(m.get("weights", range(size))) == size else None for m in self.memories]
 
 

@@ -215,10 +215,14 @@ class BaseDQN(DQN):
         """The mean TD loss, and the mean best value of the first observations, which `rule.feel_good` rewards.
 
         A subclass that overrides this is trained in torch.
+
+        :param batch: The transitions and their targets, as tensors.
+        :param rule: The loss's settings for this update.
         """
         return td_loss(self.q_net, batch, rule)
 
     def overrides_loss(self) -> bool:
+        """Whether `compute_loss` is the user's, so that torch must train the model."""
         return getattr(self.compute_loss, "__func__", None) is not BaseDQN.compute_loss
 
     # Settings and parts
@@ -232,7 +236,10 @@ class BaseDQN(DQN):
 
     @classmethod
     def preset_keys(cls, preset: str) -> set[str]:
-        """The settings that a preset gives a value to."""
+        """The settings that a preset gives a value to.
+
+        :param preset: One of `presets`.
+        """
         return {*cls.presets["default"], *cls.presets[choice("preset", preset, cls.presets)]}
 
     @staticmethod
@@ -286,7 +293,10 @@ class BaseDQN(DQN):
         return "torch" if self._wiring.obstacle() else "numba"
 
     def set_random_seed(self, seed: int | None = None) -> None:
-        """Seed the env and the global generators as SB3 does, and all that the agent draws from."""
+        """Seed the env and the global generators as SB3 does, and all that the agent draws from.
+
+        :param seed: With None, nothing changes.
+        """
         super().set_random_seed(seed)
         if seed is not None and "_wiring" in vars(self):
             self.seed = CHECKS["seed"]("seed", seed)
@@ -307,6 +317,13 @@ class BaseDQN(DQN):
         """Train as SB3's DQN does. TensorBoard runs are named after the class by default.
 
         After Ctrl-C or an error the model can be saved and trained on. The next call starts new episodes.
+
+        :param total_timesteps: The steps to take, over all envs.
+        :param callback: Called at each step, as in SB3.
+        :param log_interval: The episodes between logs.
+        :param tb_log_name: The name of the TensorBoard run.
+        :param reset_num_timesteps: Whether to count steps from 0, and so start the schedules and episodes afresh.
+        :param progress_bar: Whether to show one.
         """
         steps, name = integer("total_timesteps", total_timesteps, at_least=0), tb_log_name or type(self).__name__
         try:
@@ -344,7 +361,12 @@ class BaseDQN(DQN):
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, train_freq: TrainFreq, *args: Any, **kwargs: Any
     ) -> RolloutReturn:
-        """SB3's, except that a step at which a callback stops is stored, and the next call completes its rollout."""
+        """SB3's, except that a step at which a callback stops is stored, and the next call completes its rollout.
+
+        :param env: The envs to step.
+        :param callback: Called at each step.
+        :param train_freq: How many steps or episodes to collect.
+        """
         self._trainer.follow_other_training()
         while self._waiting_checkpoints:
             checkpoint.write_checkpoint(self, self._waiting_checkpoints.pop(0))
@@ -383,7 +405,11 @@ class BaseDQN(DQN):
             self.logger.record("rollout/exploration_rate", self.exploration_rate)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Make `gradient_steps` updates."""
+        """Make `gradient_steps` updates.
+
+        :param gradient_steps: The number of updates.
+        :param batch_size: The transitions in each.
+        """
         if self.num_timesteps >= self._refilled_at and gradient_steps > 0:
             self._trainer.train(gradient_steps, batch_size)
 
@@ -407,14 +433,19 @@ class BaseDQN(DQN):
     ) -> tuple[np.ndarray, State]:
         """The action for an observation, or the actions for a batch.
 
+        :param observation: One observation, or a batch.
         :param state: What the last call returned. It holds what lasts for an episode, such as Bootstrapped DQN's head.
+        :param episode_start: For each observation, whether it begins an episode, so that its `state` is drawn afresh.
         :param deterministic: Be greedy on `q_values`. Otherwise explore as in training, with the newest weights.
         :param action_masks: The legal actions. A model that was trained with masks needs them.
         """
         return acting.predict(self, observation, state, episode_start, deterministic, action_masks)
 
     def member_q_values(self, observation: Any) -> np.ndarray:
-        """Each chain's or head's Q-values, as (members, batch, actions). Their spread is the agent's uncertainty."""
+        """Each chain's or head's Q-values, as (members, batch, actions). Their spread is the agent's uncertainty.
+
+        :param observation: One observation, or a batch.
+        """
         self._wiring.follow_aliases()
         self.policy.set_training_mode(False)
         with torch.no_grad():
@@ -424,13 +455,17 @@ class BaseDQN(DQN):
         return values
 
     def q_values(self, observation: Any) -> np.ndarray:
-        """The mean over members, as (batch, actions). A single observation counts as a batch of one."""
+        """The mean over members, as (batch, actions). A single observation counts as a batch of one.
+
+        :param observation: One observation, or a batch.
+        """
         return self.member_q_values(observation).mean(0)
 
     def plan(self, reward_fn: Callable[[Any, Any, Any], float], gradient_steps: int = 20_000) -> Self:
         """A new agent for another reward, trained on this model's replay alone. It takes no step in the env.
 
         :param reward_fn: The reward of one transition, from its observation, its action and its next observation.
+        :param gradient_steps: The updates that the new agent makes.
         """
         return planning.plan(self, reward_fn, integer("gradient_steps", gradient_steps, at_least=1))
 
@@ -460,7 +495,12 @@ class BaseDQN(DQN):
     def save(
         self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
-        """Save the model with its parts' states. If that fails, an earlier file at `path` stays whole."""
+        """Save the model with its parts' states. If that fails, an earlier file at `path` stays whole.
+
+        :param path: A path, which gets the suffix ".zip" if it has none, or an open file.
+        :param exclude: Attributes to leave out.
+        :param include: Attributes to save that SB3 leaves out by default.
+        """
         self._wiring.follow_aliases()
         self._wiring.follow_settings()
         self.sb3_lmc_stamp, self.generator_states = stamp_of(self), self._generators.state_dict()
@@ -486,6 +526,12 @@ class BaseDQN(DQN):
     ) -> Self:
         """Load a model as SB3 does. This unpickles, so load only files that you trust.
 
+        :param path: What `save` wrote.
+        :param env: The env to train in. A model that only predicts needs none.
+        :param device: Where the networks go.
+        :param custom_objects: Values to use in place of saved attributes, which are then not unpickled.
+        :param print_system_info: Whether to print the versions that saved the model, and the present ones.
+        :param force_reset: Whether the next `learn` resets the env.
         :param kwargs: Settings that replace the saved ones.
         """
         source = checked_model(cls, path, kwargs)
@@ -510,18 +556,30 @@ class BaseDQN(DQN):
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
     ) -> None:
-        """As in SB3, whose DQN's weights it takes too. The agent's own settings win over those in the optimizer."""
+        """As in SB3, whose DQN's weights it takes too. The agent's own settings win over those in the optimizer.
+
+        :param load_path_or_dict: A saved model, or what `get_parameters` gave.
+        :param exact_match: Whether to refuse parameters that leave out any of the model's.
+        :param device: Where a file's tensors are loaded.
+        """
         super().set_parameters(
             restoring.usable_parameters(self, load_path_or_dict, exact_match, device), exact_match, device
         )
         self._wiring.configure_optimizer(self._reseeded)
 
     def save_replay_buffer(self, path: PathOrFile) -> None:
-        """Save the replay buffer, with a checksum. If that fails, an earlier file at `path` stays whole."""
+        """Save the replay buffer, with a checksum. If that fails, an earlier file at `path` stays whole.
+
+        :param path: A path or an open file.
+        """
         restoring.save_replay(self, path)
 
     def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
-        """Load a replay buffer of ours or of SB3's. This unpickles, so load only files that you trust."""
+        """Load a replay buffer of ours or of SB3's. This unpickles, so load only files that you trust.
+
+        :param path: What `save_replay_buffer` wrote.
+        :param truncate_last_traj: Whether a `HerReplayBuffer` ends the episodes that were in progress.
+        """
         restoring.load_replay(self, path, truncate_last_traj)
 
     def save_checkpoint(self, path: PathOrFile) -> None:
@@ -545,8 +603,10 @@ class BaseDQN(DQN):
 
         This unpickles, so load only files that you trust.
 
+        :param path: What `save_checkpoint` wrote.
         :param env: An env built like the saved one, to be put into the saved state. It keeps its own monitor files and
             worker processes. By default the saved env is rebuilt, in this process and without monitor files.
+        :param device: Where the networks go.
         :param settings: Settings that replace the saved ones, as for `load`.
         """
         return checkpoint.read_checkpoint(cls, path, env, device, settings)

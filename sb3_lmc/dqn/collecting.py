@@ -68,6 +68,7 @@ def read_masks(model: Any) -> None:
 
 
 def after_setup(model: Any, resets: bool) -> None:
+    """Finish SB3's `_setup_learn`, which `resets` the env or doesn't."""
     if resets:
         check_normaliser(model.env, model._vec_normalize_env, model._last_obs)
     read_masks(model)
@@ -132,7 +133,7 @@ def store(
     if (
         normaliser is None
         and isinstance(model.replay_buffer, EpisodeReplayBuffer)
-        and (not ended or sb3s is None and type(new_obs) is np.ndarray)
+        and (not ended or (sb3s is None and type(new_obs) is np.ndarray))
     ):
         # SB3 copies every observation, which it needs to do only to put a final one in its place.
         next_obs = new_obs.copy() if ended else new_obs

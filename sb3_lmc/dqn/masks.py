@@ -20,6 +20,10 @@ class FinalActionMask(gym.Wrapper):
     """
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        """The env's step, with the mask in its info at a truncation.
+
+        :param action: As the env takes it.
+        """
         observation, reward, terminated, truncated, info = self.env.step(action)
         if truncated and not terminated:
             info = {**info, FINAL_MASK: np.array(self.env.get_wrapper_attr("action_masks")())}
@@ -57,6 +61,7 @@ def checked_masks(masks: Any, rows: int, numbering: ActionNumbers, env: VecEnv |
 
 
 def current_masks(env: VecEnv, numbering: ActionNumbers) -> np.ndarray:
+    """Each env's legal actions, as (envs, actions)."""
     return checked_masks(env.env_method("action_masks"), env.num_envs, numbering, env)
 
 
@@ -79,10 +84,16 @@ def masks_of_next(
 
 
 class WithMasks:
-    """Stands in for the buffer in SB3's `_store_transition`, which knows nothing of masks."""
+    """Stands in for the buffer in SB3's `_store_transition`, which knows nothing of masks.
+
+    :param buffer: The real one.
+    :param masks: The legal actions before the step.
+    :param next_masks: Those after it.
+    """
 
     def __init__(self, buffer: Any, masks: np.ndarray, next_masks: np.ndarray) -> None:
         self.buffer, self.masks = buffer, (masks, next_masks)
 
     def add(self, *transition: Any) -> None:
+        """The buffer's `add`, with the masks."""
         self.buffer.add(*transition, *self.masks)

@@ -43,9 +43,11 @@ class Edges(NamedTuple):
     """The observations, if the first layer reads them as they are."""
 
     def like(self, array: np.ndarray) -> Any:
+        """`array` as a tensor on the layers' device, or as it is if they are NumPy's."""
         return array if isinstance(self.bias, np.ndarray) else torch.as_tensor(array, device=self.bias.device)
 
     def fingerprint(self) -> tuple[float, float]:
+        """Two sums that change when the weights do."""
         return float(self.weight.sum()), float(self.last[0].sum())
 
 
@@ -194,4 +196,5 @@ class Rescaling(Stage):
         return loss * unit**2, first_value * unit
 
     def state_dict(self) -> dict[str, Any]:
+        """The scales, and what they were measured from."""
         return dict(vars(self))

@@ -7,20 +7,32 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
+_OF_AN_ENDING = ("episode", "terminal_observation")
+_IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
+
+
+def _copied(value: Any) -> Any:
+    """`copy.deepcopy`, which takes longer than a light env's step, with shortcuts for what infos mostly hold."""
+    if type(value) is dict:
+        if _IMMUTABLE.issuperset(map(type, value.values())):
+            return value.copy()
+        if _IMMUTABLE.issuperset(type(part) for key, part in value.items() if key not in _OF_AN_ENDING):
+            return {key: _copied(part) if key in _OF_AN_ENDING else part for key, part in value.items()}
+    return value.copy("K") if type(value) is np.ndarray and not value.dtype.hasobject else copy.deepcopy(value)
+
 
 def step_all(envs: Any, actions: np.ndarray) -> VecEnvStepReturn:
     """What `envs.step(actions)` returns, for a `DummyVecEnv` whose observations are arrays."""
     observations, rewards, dones, infos = envs.buf_obs[None], envs.buf_rews, envs.buf_dones, envs.buf_infos
-    envs.actions = actions
+    envs.actions, dones[:] = actions, False
     for index, env in enumerate(envs.envs):
         observation, rewards[index], terminated, truncated, info = env.step(actions[index])
-        dones[index] = done = terminated or truncated
         info["TimeLimit.truncated"], infos[index] = truncated and not terminated, info
-        if done:
-            info["terminal_observation"] = observation
+        if terminated or truncated:
+            dones[index], info["terminal_observation"] = True, observation
             observation, envs.reset_infos[index] = env.reset()
         observations[index] = observation
-    copies = [info.copy() if len(info) == 1 else copy.deepcopy(info) for info in infos]
+    copies = [info.copy() if len(info) == 1 else _copied(info) for info in infos]
     return observations.copy(), rewards.copy(), dones.copy(), copies
 
 
@@ -35,7 +47,7 @@ class SingleEnv(DummyVecEnv):
             return step_all(self, self.actions)
         env, observations = self.envs[0], self.buf_obs[None]  # type: ignore[index]
         observation, reward, terminated, truncated, info = env.step(self.actions[0])
-        info = copy.deepcopy(info) if info else {}
+        info = _copied(info) if info else {}
         info["TimeLimit.truncated"] = truncated and not terminated
         if done := bool(terminated or truncated):
             info["terminal_observation"] = copy.copy(observation)

@@ -44,6 +44,7 @@ class Counted(NamedTuple):
     legal: np.ndarray  # (S, A), false throughout for a row that holds no state
 
     def has_cycle(self) -> bool:
+        """Whether any state has led back to itself."""
         pairs, successors = self.arrivals.nonzero()
         states, size = pairs // self.counts.shape[1], len(self.counts)
         graph = sparse.csr_array((np.ones(len(states)), (states, successors)), (size, size))
@@ -59,9 +60,11 @@ class Counted(NamedTuple):
         return 1 + np.ceil(np.maximum(np.log(_RISK / share) / np.log(_MISS), 0))
 
     def is_noisy(self) -> np.ndarray:
+        """For each pair, whether its reward has varied."""
         return self.deviations > 1e-6 * np.abs(self.means)
 
     def out_of_reach(self) -> np.ndarray:
+        """For each state, whether it has often been reached and never acted from."""
         return (self.arrivals.sum(0) >= _GIVE_UP) & ~self.counts.any(1)
 
     def lasting_rewards(self) -> np.ndarray:
@@ -70,6 +73,7 @@ class Counted(NamedTuple):
 
 
 def count(buffer: Any, normaliser: Any = None) -> Counted:
+    """Count a buffer's transitions, with rewards as the `normaliser` would give them."""
     filled, states, actions = buffer.size() * buffer.n_envs, len(buffer.store.references), buffer.n_actions
     rows, rewards = buffer.rows.reshape(-1, 3)[:filled].astype(np.int64), buffer.rewards.ravel()[:filled].astype(float)
     rewards = rewards if normaliser is None else normaliser.normalize_reward(rewards)
@@ -126,6 +130,9 @@ class SolvedTargets(PairTargets):
 
     It starts once replay shows a cycle, a time limit that cuts the problem off, or rewards whose sum the prior doesn't
     reach. As in R-max, a pair that needs more tries is then worth the most that the rewards so far could add up to.
+
+    :param settings: The chains'.
+    :param seed: Fixes each pair's normals.
     """
 
     def __init__(self, settings: ChainSettings, seed: int) -> None:
@@ -146,6 +153,7 @@ class SolvedTargets(PairTargets):
         return np.ones((*keys.shape, self.settings.n_chains)) if self.solves else super().normals(keys)
 
     def finish(self, batches: Batches, supplies: Supplies) -> None:
+        """Solve the counted problem and fit the network to it, if that is due."""
         buffer = supplies.buffer
         self.waited += len(batches.actions)
         self._warn_of_lost_replay(buffer)
@@ -219,6 +227,7 @@ class SolvedTargets(PairTargets):
             _fit(values.reshape(-1, 1), pairs, batch_size, supplies)
 
     def state_dict(self) -> dict[str, Any]:
+        """Whether it solves, and when it next does."""
         return {name: value for name, value in vars(self).items() if name not in ("settings", "seed")}
 
 

@@ -33,24 +33,47 @@ class Supplies(NamedTuple):
 
 
 class Stage:
+    """A stage that does nothing. A subclass overrides the steps that it takes part in."""
+
     def align(self, buffer: Any) -> None:
-        """Training is about to go on, perhaps with another buffer."""
+        """Training is about to go on, perhaps with another buffer.
+
+        :param buffer: The replay.
+        """
 
     def before_draw(self, supplies: Supplies) -> None:
-        """Batches are about to be drawn."""
+        """Batches are about to be drawn.
+
+        :param supplies: What the stage may draw on.
+        """
 
     def return_steps(self, n_steps: int, buffer: Any) -> int:
-        """The most rewards that the next batches' returns sum."""
+        """The most rewards that the next batches' returns sum.
+
+        :param n_steps: The number without this stage.
+        :param buffer: The replay.
+        """
         return n_steps
 
     def prepare(self, batches: Batches, supplies: Supplies) -> None:
-        """Add to freshly drawn batches."""
+        """Add to freshly drawn batches.
+
+        :param batches: All those of one draw.
+        :param supplies: What the stage may draw on.
+        """
 
     def finish(self, batches: Batches, supplies: Supplies) -> None:
-        """Called once each of the batches has made its update."""
+        """Called once each of the batches has made its update.
+
+        :param batches: All those of one draw.
+        :param supplies: What the stage may draw on.
+        """
 
     def in_env_units(self, values: np.ndarray) -> np.ndarray:
-        """The network's Q-values, in the units of the env's rewards."""
+        """The network's Q-values, in the units of the env's rewards.
+
+        :param values: As the network gives them.
+        """
         return values
 
     def statistics(self) -> dict[str, float]:
@@ -58,30 +81,44 @@ class Stage:
         return {}
 
     def state_dict(self) -> dict[str, Any]:
+        """What `save` keeps."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a saved state.
+
+        :param state: What `state_dict` gave.
+        """
         vars(self).update(state)
 
 
 class LayerNoise(Stage):
-    """Each update's noise for the online network's layers, and for the target's."""
+    """Each update's noise for the online network's layers, and for the target's.
+
+    :param size: The factors that the layers take.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
 
     def prepare(self, batches: Batches, supplies: Supplies) -> None:
+        """Draw `batches.noise`."""
         batches.noise = layer_noise(supplies.rng, len(batches.actions), 2, self.size)
 
 
 class HeadMasks(Stage):
-    """Which heads train on each slot. Masks are independent of the data, so a new transition may inherit one."""
+    """Which heads train on each slot. Masks are independent of the data, so a new transition may inherit one.
+
+    :param settings: The heads' number and chance.
+    :param seed: Fixes the masks.
+    """
 
     def __init__(self, settings: HeadSettings, seed: int) -> None:
         self.settings, self.seed = settings, seed
         self.masks = np.zeros((0, settings.n_heads), bool)
 
     def prepare(self, batches: Batches, supplies: Supplies) -> None:
+        """Give the batches their slots' masks as `member_weights`."""
         slots, heads = supplies.buffer.buffer_size * supplies.buffer.n_envs, self.settings.n_heads
         if len(self.masks) != slots:
             require_memory(slots * heads, "A mask for each head and transition", "Use fewer heads or a smaller replay")
@@ -107,27 +144,35 @@ class PairTargets(Stage):
     z sqrt(n s² + prior_scale²) / n, where s is their deviation. That term is 0 once two or more rewards were all equal.
     A chain always has the same normal z for a pair, so that its doubts last long enough to reach the first state.
     Only a pair with several successors takes `step_fraction` of a step, to average over them.
+
+    :param settings: The chains'.
+    :param seed: Fixes each pair's normals.
     """
 
     def __init__(self, settings: ChainSettings, seed: int) -> None:
         self.settings, self.seed, self.spread = settings, seed, settings.prior_scale
 
     def doubts(self, counts: np.ndarray, deviations: np.ndarray, noisy: np.ndarray) -> np.ndarray:
+        """The deviation of the term that each pair's reward gains."""
         return np.sqrt(counts * deviations**2 + self.spread**2) / counts * np.logical_or(noisy, counts == 1)
 
     def normals(self, keys: np.ndarray) -> np.ndarray:
+        """Each chain's z for the pairs with these keys, on a new last axis."""
         return _pair_normals(self.seed, self.settings.n_chains)[keys % _PAIR_NORMALS]
 
     def fractions(self, branches: np.ndarray, counts: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """The share of a step that each transition takes."""
         return np.where(branches, self.settings.step_fraction, 1)
 
     def _applies(self, buffer: Any) -> bool:
         return self.settings.pair_statistics and isinstance(buffer, EpisodeReplayBuffer) and buffer.observations_recur()
 
     def return_steps(self, n_steps: int, buffer: Any) -> int:
+        """`continuous_n_steps`, where it is set and pairs don't recur."""
         return n_steps if self._applies(buffer) else self.settings.continuous_n_steps or n_steps
 
     def prepare(self, batches: Batches, supplies: Supplies) -> None:
+        """Set `target_offsets` and `step_fractions`."""
         settings, buffer = self.settings, supplies.buffer
         if not self._applies(buffer):
             if settings.bounded_step:
@@ -155,6 +200,9 @@ class PairTargets(Stage):
 class PriorStep(Stage):
     """A Langevin step on the prior alone. It slows as pairs outnumber the batch, so that replay can keep up with it.
 
+    :param rate: For each update, while the batch covers all pairs.
+    :param batch_size: The transitions in a batch.
+    :param seed: Fixes the noise.
     :param pairs: Once this stage `solves` the problem, no weight is left to the prior, and the step stops.
     """
 
@@ -163,6 +211,7 @@ class PriorStep(Stage):
         self.due, self.waited, self.counter = 0.0, 0, 0
 
     def finish(self, batches: Batches, supplies: Supplies) -> None:
+        """Take the step if it is due."""
         if self.rate == 0 or getattr(self.pairs, "solves", False):
             return
         buffer, count = supplies.buffer, len(batches.actions)
@@ -179,4 +228,5 @@ class PriorStep(Stage):
             self.due, self.waited = 0.0, 0
 
     def state_dict(self) -> dict[str, Any]:
+        """What is due, and the position in the noise."""
         return {"due": self.due, "waited": self.waited, "counter": self.counter}

@@ -91,6 +91,7 @@ class TileCode(nn.Module):
     some cells, and far ones share none.
 
     :param low: The least value of each coordinate, and `high` the largest.
+    :param high: The largest.
     :param one_hot: Whether all inputs are known to be one-hot, so that no room is needed for cells.
     :param whole: Which coordinates hold whole numbers. Each of their values has a cell of its own.
     """
@@ -109,7 +110,11 @@ class TileCode(nn.Module):
         self.register_buffer("grid", torch.stack([density, shifts]))
 
     def encode(self, features: np.ndarray, grid: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The positions and values for a (rows, inputs) float32 array. A caller may keep a NumPy view of `grid`."""
+        """The positions and values for a (rows, inputs) float32 array. A caller may keep a NumPy view of `grid`.
+
+        :param features: Contiguous.
+        :param grid: That view, which saves reading the tensor.
+        """
         grid = self.grid.cpu().numpy() if grid is None else grid
         if features.ndim != 2 or grid.ndim != 3 or (len(grid), features.shape[1]) != (2, grid.shape[2]):
             raise InputError(f"The tile code takes {grid.shape[-1]} numbers a row, and got the shape {features.shape}.")
@@ -123,6 +128,10 @@ class TileCode(nn.Module):
         return positions, values
 
     def forward(self, features: Tensor) -> SparseInput:
+        """The code of a batch.
+
+        :param features: (rows, inputs).
+        """
         if is_exporting():
             return encode_in_torch(features.float(), self.grid, self.size)
         code = self.encode(features.detach().float().contiguous().cpu().numpy())

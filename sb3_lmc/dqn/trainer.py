@@ -38,7 +38,11 @@ _OF_OUR_TRAINING = (
 
 
 class Trainer:
-    """The shell's `train`, and what it logs."""
+    """The shell's `train`, and what it logs.
+
+    :param model: The shell.
+    :param wiring: Its wiring.
+    """
 
     def __init__(self, model: Any, wiring: Wiring) -> None:
         self.model, self.wiring = model, wiring
@@ -137,6 +141,7 @@ class Trainer:
         return len(batches.actions), loss, rule.feel_good * first_value
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
+        """Make `gradient_steps` updates on batches of `batch_size`, and record their loss."""
         model, binding = self.model, self.wiring.training_binding()
         if callable(model._settings.flat.get("inverse_temperature")):
             self.wiring.configure_sampler()

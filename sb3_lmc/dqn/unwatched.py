@@ -5,6 +5,7 @@ upkeep of a callback's `locals`, and the calls that exist to be overridden.
 """
 
 import functools
+import itertools
 from typing import Any
 
 from stable_baselines3 import DQN
@@ -15,6 +16,7 @@ from sb3_lmc.dqn import acting, collecting
 from sb3_lmc.dqn.learners.changes import overridden
 from sb3_lmc.dqn.single_env import step_all
 
+_OF_EPISODES = frozenset({"episode", "is_success"})  # the keys of an info that SB3 logs
 # A user may have replaced one of these on a class, ours or SB3's.
 _SKIPPED = ("_sample_action", "_store_transition", "_update_info_buffer", "_update_current_progress_remaining")
 
@@ -50,10 +52,8 @@ def collect(model: Any, step: Any, train_freq: TrainFreq, log_interval: int | No
         new_obs, rewards, dones, infos = step(numbering.actions(numbers))
         model.num_timesteps += n_envs
         steps += 1
-        for info in infos:
-            if "episode" in info or "is_success" in info:
-                model._update_info_buffer(infos, dones)
-                break
+        if not _OF_EPISODES.isdisjoint(itertools.chain(*infos)):
+            model._update_info_buffer(infos, dones)
         ended = collecting.store(model, buffer, numbers, new_obs, rewards, dones, infos)
         model._current_progress_remaining = 1.0 - model.num_timesteps / model._total_timesteps
         model._on_step()

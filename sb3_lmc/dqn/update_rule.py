@@ -7,6 +7,8 @@ SLOW_RATE = 0.01
 
 
 class UpdateRule(NamedTuple):
+    """The loss, the clipping and the target's movement. A field without a note comes from the agent's settings."""
+
     feel_good: float
     huber: bool
     double_q: bool

@@ -68,6 +68,7 @@ class Watchdog:
             self.best_mean = max(self.best_mean, float(sum(returns)) / len(returns))
 
     def is_due(self, steps: int, has_ended: bool) -> bool:
+        """Whether to `check` after this many `steps`. `has_ended` says that `learn` is about to return."""
         if steps < self.looked_at:  # a new run
             self.looked_at, self.next_episode, self.best_mean = 0, 0, -math.inf
         due = steps >= (
@@ -84,8 +85,9 @@ class Watchdog:
     def check(
         self, buffer: Any, episodes: Iterable[dict], observations: Any, values: np.ndarray, searches: bool
     ) -> None:
-        """
+        """:param buffer: The replay.
         :param episodes: The monitor's latest records.
+        :param observations: A batch from it.
         :param values: Q at some replayed `observations`.
         :param searches: Whether the agent is built for rare rewards.
         """

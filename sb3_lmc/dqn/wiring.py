@@ -37,6 +37,7 @@ _LOOK_STEPS, _NOW = 256, (0, 0)
 class Wiring:
     """A model's learner, stages, buffer and optimizer, each brought up to date when it is asked for.
 
+    :param model: The shell.
     :param own_optimizer: Whether the agent chose the policy's optimizer, and so may give it new weights.
     """
 
@@ -81,13 +82,16 @@ class Wiring:
         return vars(self) | {"binding": None, "steady": None, "sample": None, "step_env": None}
 
     def state_dict(self) -> dict[str, Any]:
+        """Each stage's state, by name."""
         return {name: stage.state_dict() for name, stage in self.stages.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Give each stage its part of `state`, if it has one."""
         for name in state.keys() & self.stages.keys():
             self.stages[name].load_state_dict(state[name])
 
     def say(self, message: str | None) -> None:
+        """Warn with `message`, unless it is None or was said before."""
         if message and message not in self.said:
             self.said.add(message)
             warnings.warn(message, stacklevel=3)
@@ -208,14 +212,17 @@ class Wiring:
         self.chains = model._settings[ChainSettings]
 
     def reseed(self) -> None:
+        """Give the parts the model's new generators."""
         self._build_stages()
         self.adopt_buffer()
         self.configure_optimizer(restart_noise=True)
 
     def check_buffer(self, buffer: Any, source: Any = None) -> None:
+        """Refuse a `buffer` that doesn't fit the model. `source` is the file that it came from, if any."""
         replays.check_buffer(self.model, buffer, self.model.recipe.needs_slots(self.model._settings), source)
 
     def adopt_buffer(self) -> None:
+        """Check the model's buffer, and give it the model's settings."""
         model, buffer = self.model, self.model.replay_buffer
         if buffer is None:
             return
@@ -234,6 +241,7 @@ class Wiring:
         self.set_learning_rate()
 
     def configure_sampler(self, restart_noise: bool = False) -> None:
+        """Write the agent's settings into its sampler, and with `restart_noise` the seed's key too."""
         model, sampler = self.model, self._sampler()
         if self.link is not None and sampler is not None:
             self.link.write(sampler, assembly.sampler_settings(model))
@@ -241,6 +249,7 @@ class Wiring:
                 sampler.param_groups[0]["noise_key"] = derive_key(model._generators.noise_seed)
 
     def set_learning_rate(self) -> None:
+        """Write the schedule's present rate into the optimizer."""
         model, optimizer = self.model, self.model.policy.optimizer
         rate = SCHEDULED["learning_rate"]("learning_rate", model.lr_schedule(max(model._current_progress_remaining, 0)))
         for group in optimizer.param_groups:
@@ -342,6 +351,7 @@ class Wiring:
         return binding.learner if binding is not None and fits else None
 
     def acting_learner(self) -> Learner:
+        """A learner for the Q network as it now is."""
         return self.bound_learner() or self._bind().learner
 
     def begin_rollout(self, has_callback: bool) -> Any:
@@ -363,11 +373,13 @@ class Wiring:
         return model._waiting_checkpoints is not None and (model._episode_num < episode or model.num_timesteps < step)
 
     def stepping_learner(self) -> Learner:
+        """The same for a step of training, with no look for changes that `begin_rollout` has ruled out."""
         if self.steady is None or self.may_change or self.binding is None:
             self.steady, self.sample = self.acting_learner(), own_sampling(self.model)
         return self.steady
 
     def training_binding(self) -> Binding:
+        """The binding for an update, made afresh if anything that it assumed has changed."""
         model, binding = self.model, self.binding
         self.follow_settings()
         known = vars(self.buffer)

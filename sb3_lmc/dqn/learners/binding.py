@@ -21,8 +21,10 @@ _UNREAD = ("amsgrad", "maximize", "prior_rate")
 class Binding:
     """A learner, with a watch on all that it has assumed of the policy.
 
+    :param policy: Its networks and optimizer.
     :param compiled: Whether the compiled learner applies.
     :param bounded: Whether to take the bounded step.
+    :param compute_loss: The loss of the torch learners.
     :ivar edges: Views of the layers that `Rescaling` converts, if it may.
     """
 
@@ -54,9 +56,11 @@ class Binding:
         self.options = (self.read_options(group), gradient_state(self.parameters))
 
     def can_act(self, policy: Any) -> bool:
+        """Whether the learner still gives this policy's Q-values."""
         return policy is self.policy and not self.of_acting.changed()
 
     def can_train(self, policy: Any) -> bool:
+        """Whether its updates are still those that torch would make to this policy."""
         if not self.can_act(policy) or policy.optimizer is not self.optimizer:
             return False
         if self.of_target.changed() or self.of_optimizer.changed():

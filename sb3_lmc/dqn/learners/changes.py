@@ -31,6 +31,7 @@ def module_hooks(modules: Iterable[nn.Module]) -> list[dict]:
 
 
 def optimizer_hooks(optimizer: torch.optim.Optimizer) -> list[dict]:
+    """Where torch keeps the hooks that run with this optimizer's step."""
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
     own = [getattr(optimizer, f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
@@ -69,6 +70,7 @@ class Watch:
         return cls([*map(vars, modules), *module_hooks(modules), *counted], [*members, *held], tensors)
 
     def changed(self) -> bool:
+        """Whether any differs from when the watch was made."""
         return (
             any(self.empty)
             or list(map(len, self.counted)) != self.lengths

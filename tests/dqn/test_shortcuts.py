@@ -1,0 +1,103 @@
+"""Each shortcut ends where the long way does, to the bit."""
+
+import csv
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import configure
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from sb3_lmc import LMCDQN, ULMCDQN, EpsilonDQN
+from sb3_lmc.dqn import unwatched
+from sb3_lmc.dqn.single_env import SingleEnv
+from tests.dqn.envs import RandomEnv, StrictEnv
+
+
+class Succeeds(gym.Wrapper):
+    def step(self, action):
+        *outcome, _ = self.env.step(action)
+        return *outcome, {"is_success": outcome[1] > 0}
+
+
+RUNS = {
+    "one": (lambda: Succeeds(RandomEnv(start=2)), {}),
+    "episodes": (RandomEnv, {"train_freq": (2, "episode"), "backend": "torch"}),
+    "many": (lambda: make_vec_env(RandomEnv, 5), {}),
+    "masked": (lambda: make_vec_env(StrictEnv, 2), {}),
+    "normalised": (lambda: VecNormalize(make_vec_env(RandomEnv, 2)), {}),
+    "dict": (lambda: RandomEnv(spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(-1, 1, (2,)))), {}),
+}
+
+
+def outcome(name, callback):
+    make_env, settings = RUNS[name]
+    policy = "MultiInputPolicy" if name == "dict" else "MlpPolicy"
+    model = EpsilonDQN(policy, make_env(), seed=0, learning_starts=30, target_update_interval=20, **settings)
+    model.set_logger(configure("log", ["csv"]))
+    buffer = model.learn(200, callback, log_interval=3).replay_buffer
+    model.logger.close()
+    with open("log/progress.csv") as file:
+        log = [
+            {key: row[key] for key in row.keys() - {"time/fps", "time/time_elapsed"}} for row in csv.DictReader(file)
+        ]
+    batches = buffer.gather(np.arange(buffer.size() * buffer.n_envs)[None], first=True)
+    stored = batches.read(batches.rows[batches.observations.ravel()]), batches.actions, batches.discounts, batches.masks
+    return model.policy.parameters_to_vector(), log, stored, model._n_calls, model._episode_num
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_with_no_callback_is_the_run_of_sb3s_loop(name, monkeypatch):
+    rollouts, collect = [], unwatched.collect
+    monkeypatch.setattr(unwatched, "collect", lambda *given: rollouts.append(1) or collect(*given))
+    of_sb3 = outcome(name, lambda *_: True)
+    assert not rollouts and len(of_sb3[1]) > 3
+    np.testing.assert_equal(outcome(name, None), of_sb3)
+    assert rollouts
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [(EpsilonDQN, "_sample_action"), (OffPolicyAlgorithm, "collect_rollouts"), (DummyVecEnv, "step_wait")],
+)
+def test_a_method_that_is_replaced_on_a_class_is_called(kind, method, monkeypatch):
+    calls, earlier = [], getattr(kind, method)
+    monkeypatch.setattr(kind, method, lambda *given, **named: calls.append(1) or earlier(*given, **named))
+    EpsilonDQN("MlpPolicy", make_vec_env(RandomEnv, 2), train_freq=1).learn(20)
+    assert len(calls) == 10
+
+
+def test_many_envs_step_as_in_sb3s_dummy_vec_env():
+    runs = []
+    for kind in (SingleEnv, DummyVecEnv):
+        envs = kind([RandomEnv, lambda: Succeeds(RandomEnv())])
+        envs.seed(0)
+        envs.reset()
+        runs.append([envs.step(actions) for actions in np.random.default_rng(0).integers(3, size=(50, 2))])
+    np.testing.assert_equal(*runs)
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings"),
+    [(EpsilonDQN, {}), (LMCDQN, {}), (ULMCDQN, {}), (ULMCDQN, {"weight_decay": 0.1, "n_chains": 2})],
+)
+def test_skipping_the_rows_of_inactive_inputs_changes_no_weight(agent, settings):
+    results = []
+    for skips in (True, False):
+        env = RandomEnv(spaces.MultiDiscrete([3, 300]))
+        model = agent("MlpPolicy", env, input_code="auto", net_arch=[70], learning_starts=99, seed=0, **settings)
+        learner = model.learn(40)._wiring.binding.learner
+        learner.live = learner.live if skips else None
+        model.train(3, 8)
+        if skips and not settings:
+            assert 0 < learner.live.mean() < 0.1
+        with torch.no_grad():  # A row with no gradient moves by its moments.
+            for moment in model.policy.optimizer.state[model.q_net.q_net.weights[0]].values():
+                moment.view(-1)[-70:] += 1
+        model.train(3, 8)
+        results.append(model.policy.parameters_to_vector())
+    np.testing.assert_array_equal(*results)
