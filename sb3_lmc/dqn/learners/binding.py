@@ -3,7 +3,6 @@
 import operator
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from sb3_lmc.common.checks import InputError
@@ -40,9 +39,6 @@ class Binding:
             self.learner = CompiledLearner(policy, bounded)
         else:
             self.learner = (BoundedLearner if bounded else TorchLearner)(policy, compute_loss)
-            # glibc keeps freed memory only up to twice the largest block yet freed (32 MB at most). Without this, it
-            # returns a CNN's temporaries to the system after every update, and the next one faults them in again.
-            np.empty(31 * 2**20, np.uint8)
         self.of_acting = Watch.of_modules([policy, *self.network.modules()])
         self.of_target = Watch.of_modules(list(self.target.modules()))
         states = list(optimizer.state.values()) if compiled else []
