@@ -55,7 +55,7 @@ def write_step(buffer: Any, step: tuple, infos: list[dict[str, Any]], masks: Any
     """
     is_plain = buffer.n_envs >= _MANY and buffer.pairs is None and buffer.masks is None
     if is_plain and type(buffer.store.columns.get(None)) is ArrayColumn and step[0].size:
-        return _write_together(buffer, *step, infos)
+        return _write_together(buffer, step, infos)
     obs, next_obs, actions, rewards, dones = step
     position, store, pairs = buffer.pos, buffer.store, buffer.pairs
     for env in range(buffer.n_envs):
@@ -119,10 +119,9 @@ def _put_all(store: ObservationStore, observations: np.ndarray, contents: list[b
     return [*rows, *range(start, start + new)]
 
 
-def _write_together(
-    buffer: Any, obs: np.ndarray, next_obs: np.ndarray, actions: list, rewards: list, dones: list, infos: list
-) -> None:
+def _write_together(buffer: Any, step: tuple, infos: list[dict[str, Any]]) -> None:
     """`write_step` by whole arrays. Only the counts of references, and episodes that begin or end, go one by one."""
+    obs, next_obs, actions, rewards, dones = step
     position, store, references = buffer.pos, buffer.store, buffer.store.references
     for row in buffer.rows[position].ravel().tolist() if buffer.full else ():
         if references[row] > 1:

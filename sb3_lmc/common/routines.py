@@ -3,7 +3,7 @@
 numba compiles a kernel together with all that it might call, and optimises a callee again in each caller. Its arrays
 are seven values each, and every index or slice of one is dozens of instructions to compile. A routine avoids both:
 
-- Its annotations fix its types, so it has one variant. Where they say `Floats` and the like, it gets the address of a
+- Its annotations fix its types, so it is compiled once. Where they say `Floats` and the like, it gets the address of a
   contiguous array's first entry. `p[i]` is an entry, and `p + i` the address of that entry. An empty array, or None,
   becomes a pointer that is false. Nothing checks an index, and a negative one doesn't count from the end.
 - It is called through an address, which the first call looks up by compiling the routine or reading it from the cache.
@@ -30,6 +30,8 @@ from sb3_lmc.common.jit import JIT_IS_OFF, Function, kernel, source_digest
 
 Floats: TypeAlias = Annotated[Any, np.float32]
 Doubles: TypeAlias = Annotated[Any, np.float64]
+# float32, unless compiled code calls the routine with float64 in its first argument. So is a result of `np.floating`.
+Reals: TypeAlias = Annotated[Any, np.floating]
 Integers: TypeAlias = Annotated[Any, np.int64]
 Int32s: TypeAlias = Annotated[Any, np.int32]
 Flags: TypeAlias = Annotated[Any, np.bool_]
@@ -67,12 +69,18 @@ def _as_pointer(context: Any, builder: Any, given: Any, wanted: Any, array: Any)
     return context.make_array(given)(context, builder, array).data
 
 
-def _start_of(typing: Any, array: Any) -> Any:
-    """In compiled code, the pointer to a contiguous array's first entry."""
-    return _Pointer(array.dtype)(_Pointer(array.dtype)), lambda context, builder, signature, values: values[0]
+def _tail(typing: Any, values: Any, start: Any) -> Any:
+    """`values[start:]` as a pointer, for an array or a pointer. Unlike `+` it works with numba turned off."""
+    return _Pointer(values.dtype)(_Pointer(values.dtype), types.intp), _offset
 
 
-start_of: Any = extending.intrinsic(_start_of)
+def _real_of(typing: Any, values: Any) -> Any:
+    """The scalar type that a pointer leads to."""
+    return types.NumberClass(values.dtype)(values), lambda context, *_: context.get_dummy_value()
+
+
+tail: Any = (lambda values, start: values[start:]) if JIT_IS_OFF else extending.intrinsic(_tail)
+real_of: Any = (lambda values: values.dtype.type) if JIT_IS_OFF else extending.intrinsic(_real_of)
 
 
 @extending.type_callable(operator.add)
@@ -108,41 +116,44 @@ def _truth(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 
 @functools.cache
-def _numba_type(annotation: Any) -> Any:
+def _numba_type(annotation: Any, real: Any) -> Any:
     if typing.get_origin(annotation) is Annotated:
-        return _Pointer(_numba_type(annotation.__metadata__[0]))
+        return _Pointer(_numba_type(annotation.__metadata__[0], real))
     if typing.get_origin(annotation) is tuple:
-        return types.BaseTuple.from_types(list(map(_numba_type, typing.get_args(annotation))))
+        return types.BaseTuple.from_types([_numba_type(part, real) for part in typing.get_args(annotation)])
     if hasattr(annotation, "_fields"):
-        return types.BaseTuple.from_types(list(map(_numba_type, annotation.__annotations__.values())), annotation)
+        fields = [_numba_type(field, real) for field in annotation.__annotations__.values()]
+        return types.BaseTuple.from_types(fields, annotation)
+    if annotation is np.floating:
+        return real
     return types.none if annotation is None else numba.from_dtype(np.dtype(annotation))
 
 
 @functools.cache
-def _signature(function: Any) -> Any:
-    annotations = dict(function.__annotations__)
-    return _numba_type(annotations.pop("return"))(*map(_numba_type, annotations.values()))
+def _signature(function: Any, real: Any = types.float32) -> Any:
+    *arguments, result = (_numba_type(annotation, real) for annotation in function.__annotations__.values())
+    return result(*arguments)
 
 
 @functools.cache
-def _compiled(declared: Any, for_python: bool) -> Any:
+def _compiled(declared: Any, signature: Any, for_python: bool) -> Any:
     """A routine's machine code. Only Python needs the part that unpacks objects, which is slow to compile."""
     source = declared.__wrapped__
     function = FunctionType(source.__code__, source.__globals__)
     function.__qualname__ += "_for_python" * for_python
     dispatcher: Any = kernel(_nrt=False, no_cpython_wrapper=not for_python, **declared.options)(function)
-    dispatcher.compile(_signature(source))
-    return dispatcher.overloads[_signature(source).args]
+    dispatcher.compile(signature)
+    return dispatcher.overloads[signature.args]
 
 
-def _address(module: str, name: str) -> int:
-    compiled = _compiled(getattr(importlib.import_module(module), name), False)
+def _address(module: str, name: str, arguments: tuple, result: Any) -> int:
+    compiled = _compiled(getattr(importlib.import_module(module), name), result(*arguments), False)
     return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
 
 
-def _looked_up(context: Any, builder: Any, function: Any) -> Any:
+def _looked_up(context: Any, builder: Any, function: Any, signature: Any) -> Any:
     """Emit what gives a routine's address. An error in compiling it is raised by the caller."""
-    module, name = builder.module, f"sb3_lmc.address.{function.__name__}"
+    module, name = builder.module, f"sb3_lmc.address.{function.__module__}.{function.__name__}.{signature.args[0]}"
     if name not in module.globals:
         known = cgutils.add_global_variable(module, cgutils.voidptr_t, name)
         known.linkage, known.initializer = "internal", cgutils.voidptr_t(None)
@@ -153,7 +164,11 @@ def _looked_up(context: Any, builder: Any, function: Any) -> Any:
         python = context.get_python_api(own)
         lock = python.gil_ensure()
         find = python.unserialize(
-            python.serialize_object(functools.partial(_address, function.__module__, function.__name__))
+            python.serialize_object(
+                functools.partial(
+                    _address, function.__module__, function.__name__, signature.args, signature.return_type
+                )
+            )
         )
         with own.if_then(cgutils.is_not_null(own, find)):
             found = python.call_function_objargs(find, [])
@@ -174,7 +189,7 @@ def _looked_up(context: Any, builder: Any, function: Any) -> Any:
 def routine(**options: Any) -> Callable[[Function], Function]:
     """Make a module's function a routine, which Python, kernels and other routines call with positional arguments.
 
-    It can't allocate. With numba turned off it runs as plain Python on arrays, if it does no pointer arithmetic.
+    It can't allocate. With numba turned off it runs as plain Python on arrays, if it has no `+` on pointers.
 
     :param options: For `numba.njit`.
     """
@@ -189,16 +204,23 @@ def routine(**options: Any) -> Callable[[Function], Function]:
         def declared(*arguments: Any) -> Any:
             nonlocal entry
             if entry is None:
-                entry = _compiled(declared, True).entry_point
+                entry = _compiled(declared, _signature(function), True).entry_point
             return entry(*arguments)
 
         def generic(self: Any, given: Any, named: Any) -> Any:
-            return None if named or len(given) != len(_signature(function).args) else _signature(function)
+            if named or len(given) != len(_signature(function).args):
+                return None
+            first = given[0][0] if isinstance(given[0], types.BaseTuple) else given[0]
+            return (
+                _signature(function, types.float64)
+                if getattr(first, "dtype", None) == types.float64
+                else _signature(function)
+            )
 
         def call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             convention, result = context.call_conv, signature.return_type
             kind = convention.get_function_type(result, signature.args)
-            callee = builder.bitcast(_looked_up(context, builder, function), kind.as_pointer())
+            callee = builder.bitcast(_looked_up(context, builder, function, signature), kind.as_pointer())
             callee.args = [ir.Constant(argument, None) for argument in kind.args]  # numba reads their types
             status, value = convention.call_function(builder, callee, result, signature.args, values)
             with cgutils.if_unlikely(builder, status.is_error):

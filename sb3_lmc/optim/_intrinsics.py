@@ -90,6 +90,7 @@ if JIT_IS_OFF:
     globals().update(
         stack_array=np.empty,
         multiply_add=lambda a, b, c: a * b + c,
+        flush=lambda value, tiny: value - value if abs(value) < tiny else value,
         polynomial=np.polyval,
         as_int=lambda value: np.float32(value).view(np.int32),
         as_float=lambda bits: np.int32(bits).view(np.float32),

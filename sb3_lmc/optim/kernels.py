@@ -1,4 +1,4 @@
-"""The update rules as fused CPU kernels, in place on 1-D contiguous float32 arrays.
+"""The update rules as fused CPU kernels, in place on 1-D contiguous arrays: float32, or for the samplers float64.
 
 Nothing here allocates or checks sizes. Weights are computed without fast math, so that they don't depend on how an
 array is cut into calls.
@@ -9,31 +9,30 @@ import math
 import numpy as np
 
 from sb3_lmc.common.jit import FAST_MATH, kernel
-from sb3_lmc.common.routines import Doubles, Floats, routine, start_of
+from sb3_lmc.common.routines import Doubles, Floats, Reals, real_of, routine, tail
 from sb3_lmc.optim._intrinsics import flush, multiply_add, stack_array
 from sb3_lmc.optim.noise import CHUNK, SCRATCH, draw_chunk
 from sb3_lmc.optim.rule import EULER, NOISE_ON_WEIGHTS, OVERDAMPED
 
 # State that decays is set to zero below these sizes, before it or a product with it turns denormal and slow.
 _TINY, _TINY_SQUARE = np.float32(1e-30), np.float32(1e-37)
-_ZERO, _ZEROS = np.float32(0), np.zeros(CHUNK, np.float32)
+_NO_NOISE = np.zeros(CHUNK, np.float32)
 
 
 @routine(fastmath=FAST_MATH)
-def _sum_of_squares(values: Floats, size: int) -> np.float32:
-    total = _ZERO
+def _sum_of_squares(values: Reals, size: int) -> np.floating:
+    total = real_of(values)(0)
     for i in range(size):
         total += values[i] * values[i]
     return total
 
 
 @routine()
-def _preconditioned_force(
-    force: Floats, w: Floats, g: Floats, m: Floats, v: Floats, size: int, settings: Doubles
-) -> None:
-    decay, bias, eps = np.float32(settings[5]), np.float32(settings[6]), np.float32(settings[9])
-    beta1, beta2 = np.float32(settings[7]), np.float32(settings[8])
-    gain1, gain2 = np.float32(1 - settings[7]), np.float32(1 - settings[8])
+def _preconditioned_force(force: Reals, w: Reals, g: Reals, m: Reals, v: Reals, size: int, settings: Doubles) -> None:
+    real = real_of(w)
+    decay, bias, eps = real(settings[5]), real(settings[6]), real(settings[9])
+    beta1, beta2 = real(settings[7]), real(settings[8])
+    gain1, gain2 = real(1 - settings[7]), real(1 - settings[8])
     for i in range(size):
         slope = multiply_add(decay, w[i], g[i])
         first = flush(multiply_add(beta1, m[i], gain1 * slope), _TINY)
@@ -43,29 +42,33 @@ def _preconditioned_force(
 
 
 @routine()
-def _plain_force(force: Floats, w: Floats, g: Floats, size: int, decay: np.float32) -> None:
+def _plain_force(force: Reals, w: Reals, g: Reals, size: int, settings: Doubles) -> None:
+    decay = real_of(w)(settings[5])
     for i in range(size):
         force[i] = multiply_add(decay, w[i], g[i])
 
 
 @routine()
-def _overdamped(w: Floats, force: Floats, z: Floats, size: int, settings: Doubles) -> None:
-    lr, noise_size = np.float32(settings[2]), np.float32(settings[3])
+def _overdamped(w: Reals, force: Reals, z: Floats, size: int, settings: Doubles) -> None:
+    real = real_of(w)
+    lr, noise_size = real(settings[2]), real(settings[3])
     for i in range(size):
         w[i] += multiply_add(noise_size, z[i], -lr * force[i])
 
 
 @routine()
-def _euler(w: Floats, p: Floats, force: Floats, z: Floats, size: int, settings: Doubles) -> None:
-    lr, noise_size, keep = np.float32(settings[2]), np.float32(settings[3]), np.float32(settings[4])
+def _euler(w: Reals, p: Reals, force: Reals, z: Floats, size: int, settings: Doubles) -> None:
+    real = real_of(w)
+    lr, noise_size, keep = real(settings[2]), real(settings[3]), real(settings[4])
     for i in range(size):
         w[i] = multiply_add(lr, p[i], w[i])
         p[i] = flush(multiply_add(keep, p[i], multiply_add(noise_size, z[i], -lr * force[i])), _TINY)
 
 
 @routine()
-def _semi_implicit(w: Floats, p: Floats, force: Floats, z: Floats, size: int, settings: Doubles) -> None:
-    lr, on_momentum, on_weights, keep = np.float32(settings[2]), np.float32(settings[3]), _ZERO, np.float32(settings[4])
+def _semi_implicit(w: Reals, p: Reals, force: Reals, z: Floats, size: int, settings: Doubles) -> None:
+    real = real_of(w)
+    lr, on_momentum, on_weights, keep = real(settings[2]), real(settings[3]), real(0), real(settings[4])
     if settings[0] == NOISE_ON_WEIGHTS:
         on_momentum, on_weights = on_weights, on_momentum
     for i in range(size):
@@ -77,7 +80,7 @@ def _semi_implicit(w: Floats, p: Floats, force: Floats, z: Floats, size: int, se
 
 @routine()
 def sample_span(
-    state: tuple[Floats, Floats, Floats, Floats, Floats],
+    state: tuple[Reals, Reals, Reals, Reals, Reals],
     begin: int,
     end: int,
     idle: bool,
@@ -95,17 +98,17 @@ def sample_span(
     :param track: Whether to add to `sums`.
     """
     weights, gradient, mean, square, momentum = state
-    force, scratch = stack_array(CHUNK, np.float32), stack_array(SCRATCH, np.float32)
+    pull, scratch = tail(stack_array(CHUNK, real_of(weights)), 0), tail(stack_array(SCRATCH, np.float32), 0)
+    for i in range(0 if not idle else CHUNK if begin + CHUNK < end else end - begin):
+        pull[i] = 0
     for start in range(begin, end, CHUNK):
         size = CHUNK if start + CHUNK < end else end - start
-        w, p, z, pull = weights + start, momentum + start, start_of(scratch), start_of(force)
-        z = z + draw_chunk(z, key, counter + start, size) if settings[3] else start_of(_ZEROS)
-        if idle:
-            pull = start_of(_ZEROS)
-        elif settings[1]:
-            _preconditioned_force(pull, w, gradient + start, mean + start, square + start, size, settings)
-        else:
-            _plain_force(pull, w, gradient + start, size, settings[5])
+        w, g, p = tail(weights, start), tail(gradient, start), tail(momentum, start)
+        z = tail(scratch, draw_chunk(scratch, key, counter + start, size)) if settings[3] else tail(_NO_NOISE, 0)
+        if settings[1] and not idle:
+            _preconditioned_force(pull, w, g, tail(mean, start), tail(square, start), size, settings)
+        elif not idle:
+            _plain_force(pull, w, g, size, settings)
         if settings[0] == OVERDAMPED:
             _overdamped(w, pull, z, size, settings)
         elif settings[0] == EULER:
@@ -117,6 +120,7 @@ def sample_span(
             sums[1] += settings[3] * settings[3] * _sum_of_squares(z, size)
 
 
+@kernel(_nrt=False)
 def sampler_step(
     weights: np.ndarray,
     gradient: np.ndarray,
@@ -142,9 +146,8 @@ def sampler_step(
     :param settings: A `Rule` as a float64 vector; see `Sampler.kernel_settings`. Unused state may be empty.
     :param sums: float64[2] that gains Σ drift² and Σ (σ z)², or empty. The drift is η D, or η P for noise on weights.
     """
-    sample_span(
-        (weights, gradient, mean, square, momentum), 0, weights.size, False, settings, key, counter, sums, sums.size > 0
-    )
+    state = (tail(weights, 0), tail(gradient, 0), tail(mean, 0), tail(square, 0), tail(momentum, 0))
+    sample_span(state, 0, weights.size, False, settings, key, counter, sums, sums.size > 0)
 
 
 @kernel(fastmath=False, _nrt=False)
