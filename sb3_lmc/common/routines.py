@@ -210,7 +210,7 @@ def routine(**options: Any) -> Callable[[Function], Function]:
         def generic(self: Any, given: Any, named: Any) -> Any:
             if named or len(given) != len(_signature(function).args):
                 return None
-            first = given[0][0] if isinstance(given[0], types.BaseTuple) else given[0]
+            first = getattr(given[0], "types", given)[0]  # of a tuple, its first part
             return (
                 _signature(function, types.float64)
                 if getattr(first, "dtype", None) == types.float64
