@@ -68,9 +68,9 @@ def draw_chunk(scratch: Floats, key: int, counter: int, size: int) -> int:
     for pair in range(pairs):
         hashes[pair] = _mix(state, salt)
         state += _GOLDEN
+    words = hashes.view(np.int32)
     for pair in range(pairs):
-        word = hashes[pair]
-        scratch[2 * pair], scratch[2 * pair + 1] = _box_muller(np.int32(word), np.int32(word >> np.uint64(32)))
+        scratch[2 * pair], scratch[2 * pair + 1] = _box_muller(words[2 * pair], words[2 * pair + 1])
     return skip
 
 
