@@ -379,13 +379,11 @@ class EpisodeReplayBuffer(ReplayBuffer):
         :param steps: The most rewards that a return sums.
         :param gamma: The discount factor.
         """
-        filled = self.size() * self.n_envs
-        ends, dones = self.ends.ravel()[:filled], self.dones.ravel()[:filled]
-        if slots.min() < 0 or slots.max() >= min(len(ends), len(dones)) or len(ends) != len(dones):
+        stored, size = (_flat(self.ends, np.bool_), _flat(self.dones)), slots.size
+        filled = min(self.size() * self.n_envs, *map(len, stored))
+        trail, weights = np.empty(steps * size, np.int64), np.empty(steps * size, np.float32)
+        if not fill_trail(_flat(slots, np.int64), size, stored, filled, self.n_envs, steps, gamma, trail, weights):
             raise IndexError(f"A slot is outside the {filled} that this buffer has filled.")
-        trail, weights = np.empty((steps, slots.size), np.int64), np.ones((steps, slots.size), np.float32)
-        trail[0] = slots.ravel()
-        fill_trail(ends, dones, self.n_envs, float(gamma), trail, weights)
         return trail.reshape(steps, *slots.shape), weights.reshape(steps, *slots.shape)
 
     def _returns(

@@ -3,7 +3,6 @@
 import numpy as np
 
 from sb3_lmc.buffers.batches import NEXT
-from sb3_lmc.common.jit import kernel
 from sb3_lmc.common.routines import Flags, Floats, Int32s, Integers, routine
 
 
@@ -43,17 +42,34 @@ def follow(
     return True
 
 
-@kernel(_nrt=False)
+@routine()
 def fill_trail(
-    ends: np.ndarray, dones: np.ndarray, n_envs: int, gamma: float, trail: np.ndarray, weights: np.ndarray
-) -> None:
-    """Given the first row of `trail`, fill in the slots that follow, and their `weights`: 0 past an episode's end."""
-    for step in range(1, len(trail)):
-        for i in range(trail.shape[1]):
-            slot = trail[step - 1, i]
-            goes_on = weights[step - 1, i] > 0 and not (ends[slot] or dones[slot])
-            trail[step, i] = (slot + n_envs) % len(ends) if goes_on else slot
-            weights[step, i] = weights[step - 1, i] * gamma if goes_on else 0
+    slots: Integers,
+    size: int,
+    stored: tuple[Flags, Floats],
+    filled: int,
+    n_envs: int,
+    steps: int,
+    gamma: float,
+    trail: Integers,
+    weights: Floats,
+) -> bool:
+    """Fill the flat (`steps`, `size`) `trail` of each slot, and its `weights`, which are 0 past an episode's end.
+
+    The other arguments and the result are those of `follow`, but that `stored` has only its middle two arrays.
+    """
+    ends, dones = stored
+    for i in range(size):
+        slot, weight = slots[i], np.float32(1)
+        if not 0 <= slot < filled:
+            return False
+        for step in range(steps):
+            trail[step * size + i], weights[step * size + i] = slot, weight
+            if weight > 0 and not (ends[slot] or dones[slot]):
+                slot, weight = (slot + n_envs) % filled, np.float32(weight * gamma)
+            else:
+                weight = np.float32(0)
+    return True
 
 
 @routine()

@@ -4,9 +4,9 @@ A transition holds a reference to each of its three observations' rows. An env i
 observation, which its next transition takes over, and one to its first.
 """
 
-import array
 import itertools
 import operator
+import struct
 from typing import Any
 
 import numpy as np
@@ -136,10 +136,11 @@ def _write_together(buffer: Any, step: tuple, infos: list[dict[str, Any]]) -> No
         _open_episode(buffer, env, obs[env], contents[env], None)
     rows, _, first_rows, first_masks = zip(*buffer._open, strict=True)
     next_rows = _put_all(store, next_obs, next_contents)
-    for row in (*next_rows, *first_rows):
+    named = (*rows, *next_rows, *first_rows)
+    for row in named[len(obs) :]:
         references[row] += 1
     buffer._open = list(zip(next_rows, next_contents, first_rows, first_masks, strict=True))
-    buffer.rows[position] = np.frombuffer(array.array("q", (*rows, *next_rows, *first_rows)), np.int64).reshape(3, -1).T
+    buffer.rows[position] = np.ndarray((len(obs), 3), np.intc, struct.pack(f"{len(named)}i", *named), order="F")
     buffer.actions[position, :, 0], buffer.rewards[position], buffer.dones[position] = actions, rewards, dones
     buffer.timeouts[position], buffer.ends[position] = 0, True
     for env in itertools.compress(range(len(obs)), dones):

@@ -10,7 +10,7 @@ from typing import Any
 
 from stable_baselines3 import DQN
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecTransposeImage
 
 from sb3_lmc.dqn import acting, collecting
 from sb3_lmc.dqn.learners.changes import overridden
@@ -19,6 +19,19 @@ from sb3_lmc.dqn.single_env import step_all
 _OF_EPISODES = frozenset({"episode", "is_success"})  # the keys of an info that SB3 logs
 # A user may have replaced one of these on a class, ours or SB3's.
 _SKIPPED = ("_sample_action", "_store_transition", "_update_info_buffer", "_update_current_progress_remaining")
+_OF_STEPPING = ("step", "step_async", "step_wait", "_save_obs", "_obs_from_buf")
+
+
+def _is_plain(env: Any) -> bool:
+    return type(env) is DummyVecEnv and None in env.buf_obs and not overridden(env, *_OF_STEPPING)
+
+
+def _step_turned(env: Any, actions: Any) -> Any:
+    """The step of the wrapper that SB3 puts around a `DummyVecEnv` of images."""
+    observations, rewards, dones, infos = step_all(env.venv, actions)
+    for info in itertools.compress(infos, dones.tolist()):
+        info["terminal_observation"] = env.transpose_observations(info["terminal_observation"])
+    return env.transpose_observations(observations), rewards, dones, infos
 
 
 def stepper(model: Any) -> Any:
@@ -30,10 +43,10 @@ def stepper(model: Any) -> Any:
         return None
     if isinstance(env.unwrapped, SubprocVecEnv) or overridden(model.policy, "set_training_mode"):
         return None
-    is_plain = type(env) is DummyVecEnv and None in env.buf_obs
-    if is_plain and not overridden(env, "step", "step_async", "step_wait", "_save_obs", "_obs_from_buf"):
+    if _is_plain(env):
         return functools.partial(step_all, env)
-    return env.step
+    is_turned = type(env) is VecTransposeImage and not overridden(env, *_OF_STEPPING)
+    return functools.partial(_step_turned, env) if is_turned and _is_plain(env.venv) else env.step
 
 
 def collect(model: Any, step: Any, train_freq: TrainFreq, log_interval: int | None) -> RolloutReturn:

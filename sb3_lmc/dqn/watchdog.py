@@ -1,6 +1,7 @@
 """Notices an agent that is stuck, and says once what to try."""
 
 import math
+import operator
 import warnings
 from collections import Counter
 from collections.abc import Iterable
@@ -64,7 +65,7 @@ class Watchdog:
     def note_episodes(self, count: int, episodes: Iterable[dict]) -> None:
         """Keep the best mean return of a stretch of episodes."""
         self.next_episode = count + _WINDOW // 3
-        if len(returns := [episode["r"] for episode in episodes][-_WINDOW:]) >= _WINDOW // 3:
+        if len(returns := list(map(operator.itemgetter("r"), list(episodes)[-_WINDOW:]))) >= _WINDOW // 3:
             self.best_mean = max(self.best_mean, float(sum(returns)) / len(returns))
 
     def is_due(self, steps: int, has_ended: bool) -> bool:

@@ -31,7 +31,7 @@ from sb3_lmc.persistence.interrupts import uninterrupted
 
 _EPSILONS = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction", "exploration_steps")
 _LARGEST_ADAM_STEP = 0.005
-_LOOK_STEPS, _NOW = 256, (0, 0)
+_LOOK_STEPS, _NOW = 128, (0, 0)
 
 
 class Wiring:
@@ -358,8 +358,8 @@ class Wiring:
         """Return the function that steps the env for `unwatched.collect`, or None if the rollout must be SB3's.
 
         Only a callback or a method of the user's is handed the model during `learn`. Without them, look for changes
-        once a rollout or, with the compiled learner, once an episode has ended and `_LOOK_STEPS` have passed: a look
-        costs as much as a light step.
+        once a rollout or, with the compiled learner, once an episode has ended and each env has taken `_LOOK_STEPS`:
+        a look costs as much as a light step.
 
         :param has_callback: Whether the rollout has one.
         """
@@ -394,7 +394,9 @@ class Wiring:
         if self.may_change or not self._is_settled():
             if not binding.can_train(model.policy):
                 return self._bind()
-            self.next_look = (model._episode_num + 1, model.num_timesteps + _LOOK_STEPS) if binding.compiled else _NOW
+            self.next_look = (
+                (model._episode_num + 1, model.num_timesteps + _LOOK_STEPS * model.n_envs) if binding.compiled else _NOW
+            )
         named = model.q_net is binding.network and model.q_net_target is binding.target
         if len(vars(model)) > self.attributes and not self._is_patched():
             self.attributes = len(vars(model))

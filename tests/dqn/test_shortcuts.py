@@ -28,6 +28,7 @@ RUNS = {
     "one": (lambda: Succeeds(RandomEnv(start=2)), {}),
     "episodes": (RandomEnv, {"train_freq": (2, "episode"), "backend": "torch"}),
     "many": (lambda: make_vec_env(RandomEnv, 5), {}),
+    "images": (lambda: make_vec_env(lambda: RandomEnv(spaces.Box(0, 255, (5, 4, 3), np.uint8)), 4), {}),
     "masked": (lambda: make_vec_env(StrictEnv, 2), {}),
     "normalised": (lambda: VecNormalize(make_vec_env(RandomEnv, 2)), {}),
     "dict": (lambda: RandomEnv(spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(-1, 1, (2,)))), {}),
