@@ -6,6 +6,7 @@ observation, which its next transition takes over, and one to its first.
 
 import itertools
 import operator
+import struct
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ def write_step(buffer: Any, step: tuple, infos: list[dict[str, Any]], masks: Any
     """
     is_plain = buffer.n_envs >= _MANY and buffer.pairs is None and buffer.masks is None
     if is_plain and type(buffer.store.columns.get(None)) is ArrayColumn and step[0].size:
-        return _write_together(buffer, *step, infos)
+        return _write_together(buffer, step, infos)
     obs, next_obs, actions, rewards, dones = step
     position, store, pairs = buffer.pos, buffer.store, buffer.pairs
     for env in range(buffer.n_envs):
@@ -110,16 +111,17 @@ def _put_all(store: ObservationStore, observations: np.ndarray, contents: list[b
     del free[-count:]
     for row in rows:
         references[row] = 1
-    rows += range(len(references), len(references) + count - len(rows))
-    references += [1] * (rows[-1] + 1 - len(references))
-    column.data[rows], column.used = observations, len(references)
-    return rows
+    if rows:
+        column.data[rows] = observations[: len(rows)]
+    start, new = len(references), count - len(rows)
+    column.data[start : start + new], column.used = observations[len(rows) :], start + new
+    references += [1] * new
+    return [*rows, *range(start, start + new)]
 
 
-def _write_together(
-    buffer: Any, obs: np.ndarray, next_obs: np.ndarray, actions: list, rewards: list, dones: list, infos: list
-) -> None:
+def _write_together(buffer: Any, step: tuple, infos: list[dict[str, Any]]) -> None:
     """`write_step` by whole arrays. Only the counts of references, and episodes that begin or end, go one by one."""
+    obs, next_obs, actions, rewards, dones = step
     position, store, references = buffer.pos, buffer.store, buffer.store.references
     for row in buffer.rows[position].ravel().tolist() if buffer.full else ():
         if references[row] > 1:
@@ -127,16 +129,18 @@ def _write_together(
         else:
             store.release(row)
     contents, next_contents = _contents(obs), _contents(next_obs)
-    goes_on = list(map(operator.eq, [episode and episode[1] for episode in buffer._open], contents))
-    buffer.ends[position - 1, goes_on] = False
-    for env in itertools.compress(range(len(obs)), map(operator.not_, goes_on)):
+    starts = bytes(map(operator.ne, [episode and episode[1] for episode in buffer._open], contents))
+    earlier_ends = buffer.ends[position - 1]
+    earlier_ends &= np.frombuffer(starts, bool)
+    for env in itertools.compress(range(len(obs)), starts):
         _open_episode(buffer, env, obs[env], contents[env], None)
     rows, _, first_rows, first_masks = zip(*buffer._open, strict=True)
     next_rows = _put_all(store, next_obs, next_contents)
-    for row in (*next_rows, *first_rows):
+    named = (*rows, *next_rows, *first_rows)
+    for row in named[len(obs) :]:
         references[row] += 1
     buffer._open = list(zip(next_rows, next_contents, first_rows, first_masks, strict=True))
-    buffer.rows[position].T[:] = rows, next_rows, first_rows
+    buffer.rows[position] = np.ndarray((len(obs), 3), np.intc, struct.pack(f"{len(named)}i", *named), order="F")
     buffer.actions[position, :, 0], buffer.rewards[position], buffer.dones[position] = actions, rewards, dones
     buffer.timeouts[position], buffer.ends[position] = 0, True
     for env in itertools.compress(range(len(obs)), dones):

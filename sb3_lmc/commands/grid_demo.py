@@ -52,7 +52,6 @@ def run(env_id: str, steps: int, seed: int, out: Path) -> None:
     model, console = ULMCDQN("MlpPolicy", make_envs(seed), preset="explore", seed=seed), Console()
     table = Table("Agent", "Mean return", title=env_id)
     table.add_row("Untrained network", score())
-    console.print("The first run compiles the learner, which takes up to a minute.")
     with Progress(console=console) as progress:
         task = progress.add_task('preset="explore"', total=steps)
         model.learn(steps, lambda *_: progress.update(task, completed=model.num_timesteps) or True)  # type: ignore[func-returns-value]

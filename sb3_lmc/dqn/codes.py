@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.common.jit import kernel
+from sb3_lmc.common.routines import Floats, Integers, routine
 from sb3_lmc.dqn.towers import SparseInput
 from sb3_lmc.exploration.observations import are_codes, as_rows, parts
 
@@ -18,31 +18,43 @@ _MOST_COORDINATES = 2048  # a larger Box that isn't known to hold small numbers 
 TYPICAL_ACTIVE = 50
 
 
-@kernel(_nrt=False)
+@routine()
 def _encode(
-    rows: np.ndarray, layout: np.ndarray, reading: np.ndarray, spare: int, positions: np.ndarray, values: np.ndarray
+    rows: Floats,
+    size: int,
+    width: int,
+    layout: Integers,
+    reading: Floats,
+    spare: int,
+    out: tuple[Integers, Floats, Integers],
 ) -> int:
-    """Fill each row's first `positions` and `values` with its active inputs. Return the most that a row has.
+    """Find the active inputs of `size` rows of `width` coordinates. Return K, the most that a row has.
 
     :param layout: (3, coordinates): each one's first input, its number of inputs, and the value that the first means.
     :param reading: (3, coordinates): whether each holds codes, and else its centre and its scale.
+    :param out: Room like `rows` whose start gets the (size, K) positions, the same for the values, and size + 1 zeros.
     """
-    most = 1
-    for i in range(len(rows)):
-        count = 0
-        for d in range(rows.shape[1]):
-            x, position, value = rows[i, d], layout[0, d], np.float32(1)
-            if reading[0, d] == 0 or x != np.floor(x) or not abs(x) < 2**24:
-                value = (x - reading[1, d]) * reading[2, d]
-            elif 0 <= x - layout[2, d] < layout[1, d]:
-                position += np.int64(x) - layout[2, d]
+    positions, values, ends = out
+    most, count = 1, 0
+    for i in range(size):
+        for d in range(width):
+            x, position, value, lowest = rows[i * width + d], layout[d], np.float32(1), layout[2 * width + d]
+            if reading[d] == 0 or x != np.floor(x) or not abs(x) < 2**24:
+                value = (x - reading[width + d]) * reading[2 * width + d]
+            elif 0 <= x - lowest < layout[width + d]:
+                position += np.int64(x) - lowest
             elif x == 0:
                 continue
             else:
                 position = spare + (np.int64(x) + 31 * d) % SPARE
-            positions[i, count], values[i, count] = position, value
+            positions[count], values[count] = position, value
             count += 1
-        most = max(most, count)
+        ends[i + 1], most = count, max(most, count - ends[i])
+    for i in range(size - 1, -1, -1):  # Spread the rows out from the back, so that none is overwritten.
+        for k in range(most - 1, -1, -1):
+            is_active = ends[i] + k < ends[i + 1]
+            positions[i * most + k] = positions[ends[i] + k] if is_active else 0
+            values[i * most + k] = values[ends[i] + k] if is_active else np.float32(0)
     return most
 
 
@@ -103,9 +115,10 @@ class InputCode(nn.Module):
         )
         if not layout.shape == reading.shape == (3, rows.shape[1]):
             raise InputError(f"An observation has {rows.shape[1]} numbers, and the network takes {self.width}.")
-        positions, values = np.zeros(rows.shape, np.int64), np.zeros(rows.shape, np.float32)
-        most = _encode(rows, layout, reading, self.spare, positions, values)
-        return np.ascontiguousarray(positions[:, :most]), np.ascontiguousarray(values[:, :most])
+        out = np.empty(rows.size, np.int64), np.empty(rows.size, np.float32), np.zeros(len(rows) + 1, np.int64)
+        tables = np.asarray(layout, np.int64).ravel(), np.asarray(reading, np.float32).ravel()
+        most = _encode(rows.ravel(), len(rows), rows.shape[1], *tables, self.spare, out)
+        return tuple(part[: len(rows) * most].reshape(-1, most) for part in out[:2])
 
     def forward(self, observations: Any) -> SparseInput:
         """The same in torch, with a column for every coordinate."""

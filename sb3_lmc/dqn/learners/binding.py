@@ -3,7 +3,6 @@
 import operator
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from sb3_lmc.common.checks import InputError
@@ -21,8 +20,10 @@ _UNREAD = ("amsgrad", "maximize", "prior_rate")
 class Binding:
     """A learner, with a watch on all that it has assumed of the policy.
 
+    :param policy: Its networks and optimizer.
     :param compiled: Whether the compiled learner applies.
     :param bounded: Whether to take the bounded step.
+    :param compute_loss: The loss of the torch learners.
     :ivar edges: Views of the layers that `Rescaling` converts, if it may.
     """
 
@@ -38,9 +39,6 @@ class Binding:
             self.learner = CompiledLearner(policy, bounded)
         else:
             self.learner = (BoundedLearner if bounded else TorchLearner)(policy, compute_loss)
-            # glibc keeps freed memory only up to twice the largest block yet freed (32 MB at most). Without this, it
-            # returns a CNN's temporaries to the system after every update, and the next one faults them in again.
-            np.empty(31 * 2**20, np.uint8)
         self.of_acting = Watch.of_modules([policy, *self.network.modules()])
         self.of_target = Watch.of_modules(list(self.target.modules()))
         states = list(optimizer.state.values()) if compiled else []
@@ -54,9 +52,11 @@ class Binding:
         self.options = (self.read_options(group), gradient_state(self.parameters))
 
     def can_act(self, policy: Any) -> bool:
+        """Whether the learner still gives this policy's Q-values."""
         return policy is self.policy and not self.of_acting.changed()
 
     def can_train(self, policy: Any) -> bool:
+        """Whether its updates are still those that torch would make to this policy."""
         if not self.can_act(policy) or policy.optimizer is not self.optimizer:
             return False
         if self.of_target.changed() or self.of_optimizer.changed():
