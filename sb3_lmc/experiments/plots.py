@@ -44,6 +44,7 @@ _DASHES = (
 _MARKERS = "osD^vP*X<>"
 # Journals refuse the Type 3 fonts that Matplotlib embeds by default.
 _FOR_PRINT: Any = {"pdf.fonttype": 42, "font.size": 9}
+_LIMIT = "max_episode_steps"
 Size = tuple[float, float]
 
 
@@ -115,25 +116,39 @@ def by_env(series: Sequence[Series]) -> Panels:
 
 
 def _by_argument(series: Sequence[Series]) -> dict[str, Panels]:
-    """For each numeric env argument, the groups of envs that differ in it and in nothing else."""
+    """For each numeric env argument, the groups of envs that differ in it and in nothing else but a time limit."""
     groups: dict[tuple[str, str], list[Series]] = {}
     for line in series:
         env = line.cell.env
         for argument, value in env["arguments"].items():
             if type(value) in (int, float):
-                others = {name: value for name, value in env["arguments"].items() if name != argument}
+                others = {name: value for name, value in env["arguments"].items() if name not in (argument, _LIMIT)}
                 rest = json.dumps([env["family"], others, env["wrappers"]], sort_keys=True)
                 groups.setdefault((argument, rest), []).append(line)
     figures: dict[str, Panels] = {}
-    for (argument, _), lines in groups.items():
+    for argument, lines in ((key[0], part) for key, group in groups.items() for part in _by_limit(key[0], group)):
         if len({line.cell.env["arguments"][argument] for line in lines}) > 1:
             env = lines[0].cell.env
             one_id = all(line.cell.env["id"] == env["id"] for line in lines)
-            words = [f"{name}={value}" for name, value in env["arguments"].items() if name != argument]
+            varying = (argument,) if len(_limits(lines)) == 1 else (argument, _LIMIT)
+            words = [f"{name}={value}" for name, value in env["arguments"].items() if name not in varying]
             title = " ".join([env["id"] if one_id else env["family"].rpartition(":")[2], *words])
             panels = figures.setdefault(argument, {})
             panels[f"{title} ({env['label']})" if title in panels else title] = lines
     return figures
+
+
+def _limits(lines: list[Series]) -> dict[Any, list[Series]]:
+    parts: dict[Any, list[Series]] = {}
+    for line in lines:
+        parts.setdefault(line.cell.env["arguments"].get(_LIMIT), []).append(line)
+    return parts
+
+
+def _by_limit(argument: str, lines: list[Series]) -> list[list[Series]]:
+    """A time limit often grows with a task's size. It splits a panel only if one size has several."""
+    pairs = {(line.cell.env["arguments"][argument], line.cell.env["arguments"].get(_LIMIT)) for line in lines}
+    return [lines] if len(pairs) == len(dict(pairs)) else list(_limits(lines).values())
 
 
 def _figure(

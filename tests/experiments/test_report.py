@@ -66,6 +66,26 @@ def test_the_summary_of_a_case_worked_by_hand():
     assert {path.name for path in Path("out").glob("*.png")} == {"curves.png", "regret.png", "score_vs_n.png"}
 
 
+@pytest.mark.parametrize(
+    ("sizes_and_limits", "panels"),
+    [
+        ([(2, 8), (3, 12)], {"n": {"Chain": 2}}),
+        ([(2, 8), (3, 8)], {"n": {"Chain max_episode_steps=8": 2}}),
+        (
+            [(2, 8), (3, 8), (3, 12)],
+            {"n": {"Chain max_episode_steps=8": 2}, "max_episode_steps": {"Chain n=3": 2}},
+        ),
+    ],
+)
+def test_a_time_limit_may_grow_with_the_argument_that_is_plotted(sizes_and_limits, panels):
+    store({(index, "A", None): [[1]] for index in range(len(sizes_and_limits))}, 1)
+    cells = load_results("out")
+    for cell, (n, limit) in zip(cells, sizes_and_limits, strict=True):
+        cell.env["arguments"] = {"n": n, "max_episode_steps": limit}
+    figures = plots._by_argument([plots.Series("A", cell, cell.runs, held_out=False) for cell in cells])
+    assert {name: {title: len(lines) for title, lines in one.items()} for name, one in figures.items()} == panels
+
+
 def test_a_grid_is_picked_on_some_seeds_and_reported_on_the_others(capsys):
     lucky, steady = [[9], [9], [1], [3]], [[8], [8], [8], [8]]
     store({(5, "A", 0.1): steady, (5, "A", 0.2): lucky, (5, "B", None): lucky}, 4)
