@@ -47,7 +47,7 @@ def sweep(
     :param out: The folder for the results.
     :param jobs: Runs at a time on this machine: -1 for one per core, and by default 1, in this process.
     :param scheduler: The address of a Dask scheduler, to run there instead.
-    :param progress: Show a progress bar, and a line for each crash.
+    :param progress: Show a progress bar, and a line for each run that crashes or is stuck.
     """
     if scheduler is not None:
         if jobs is not None:
@@ -65,7 +65,17 @@ def sweep(
     with generators_kept():
         manifest, tasks = plan(asked, folders, store)
         store.write_manifest(manifest)
-        return _run_missing(tasks, store, jobs, scheduler, progress)
+        return _run_missing(tasks, _labels(manifest), store, jobs, scheduler, progress)
+
+
+def _labels(manifest: Record) -> dict[str, str]:
+    """Each run by its key, in the sweep file's own names."""
+    labels = {}
+    for cell in manifest["cells"]:
+        agent = " ".join([cell["agent"], *(f"{name}={value}" for name, value in cell["setting"].items())])
+        for seed, key in zip(manifest["seeds"], cell["runs"], strict=True):
+            labels[key] = f"{agent} on {manifest['envs'][cell['env']]['label']}, seed {seed}"
+    return labels
 
 
 def _own_modules(tasks: Mapping[str, Record]) -> list[Path]:
@@ -78,7 +88,12 @@ def _own_modules(tasks: Mapping[str, Record]) -> list[Path]:
 
 
 def _run_missing(
-    tasks: Mapping[str, Record], store: Store, jobs: int, scheduler: str | None, progress: bool
+    tasks: Mapping[str, Record],
+    labels: Mapping[str, str],
+    store: Store,
+    jobs: int,
+    scheduler: str | None,
+    progress: bool,
 ) -> SweepStatus:
     missing = {key: task for key, task in tasks.items() if not store.is_reusable(key)}
     for key in tasks.keys() - missing.keys():
@@ -96,8 +111,10 @@ def _run_missing(
     bar = tqdm(total=len(tasks), initial=reused, unit="run", smoothing=0, disable=not progress)
     with bar, contextlib.closing(results):
         for key, record in results:
-            settings = tasks[key]["settings"]
+            settings, stuck = tasks[key]["settings"], record.pop("stuck", ())
             store.write_run(key, {"settings": settings, **record})
+            for message in stuck if progress else ():
+                bar.write(f"Stuck: {labels[key]}: {message}", sys.stderr)
             if changed := record.get("changed"):
                 message = (
                     f"Some runs found {', '.join(changed)} changed since the sweep began. They will not be reused."

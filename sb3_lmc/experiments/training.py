@@ -8,6 +8,7 @@ import functools
 import importlib.metadata
 import platform
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from threadpoolctl import threadpool_limits
 from sb3_lmc import __version__
 from sb3_lmc.dqn.base import BaseDQN
 from sb3_lmc.dqn.single_env import SingleEnv
+from sb3_lmc.dqn.watchdog import StuckWarning
 from sb3_lmc.experiments.checkpoints import RunCheckpoint
 from sb3_lmc.experiments.evaluation import Evaluator
 from sb3_lmc.experiments.ingredients import changed_since, locate
@@ -184,6 +186,24 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+@contextlib.contextmanager
+def _stuck_warnings() -> Iterator[list[str]]:
+    """Collect these instead of showing them, so that the sweep's own process can say which run they are about."""
+    messages: list[str] = []
+    show = warnings.showwarning
+
+    def divert(message: Any, category: type[Warning], *place: Any, **named: Any) -> None:
+        if issubclass(category, StuckWarning):
+            messages.append(str(message))
+        else:
+            show(message, category, *place, **named)
+
+    # This also forgets that an earlier run gave the same warning.
+    with warnings.catch_warnings():
+        warnings.showwarning = divert
+        yield messages
+
+
 @functools.cache
 def _versions() -> dict[str, str]:
     names = ("stable_baselines3", "sb3_contrib", "rl_zoo3", "gymnasium", "torch", "numpy", "numba")
@@ -237,7 +257,7 @@ def run(task: Record) -> Record:
         # A worker on another machine may not see the sweep's folder.
         resumable = isinstance(model, BaseDQN) and not changed and path.parent.parent.is_dir()
         checkpoint = RunCheckpoint(path, task["checkpoint_freq"]) if resumable else None
-        with contextlib.closing(model.env), contextlib.closing(evaluation_env):
+        with contextlib.closing(model.env), contextlib.closing(evaluation_env), _stuck_warnings() as stuck:
             model, evaluator, recorder = _train(model, evaluation_env, callbacks, settings, checkpoint)
     seconds = time.process_time() - started + (checkpoint.earlier_seconds if checkpoint else 0)
     certificate = getattr(model, "certificate", None)
@@ -249,4 +269,5 @@ def run(task: Record) -> Record:
         "cpu_seconds": round(seconds, 3),
         "versions": _versions(),
         **({"changed": changed} if changed else {}),
+        **({"stuck": stuck} if stuck else {}),
     }

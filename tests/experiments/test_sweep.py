@@ -201,3 +201,15 @@ def test_sb3_and_contrib_algorithms_start_from_their_zoo_entries(algo):
     assert len(run["training"]["returns"]) >= 2
     config = yaml.safe_load(Path(rl_zoo3.__file__).with_name("hyperparams").joinpath(f"{algo}.yml").read_text())
     assert {*run["settings"]["params"], "n_timesteps"} == set(config.get(env["id"]) or config["default"])
+
+
+@pytest.mark.filterwarnings("default::sb3_lmc.dqn.StuckWarning")
+def test_a_stuck_run_is_named(capsys, recwarn):
+    # The goal is more than three steps away.
+    env = {"id": "FrozenLake-v1", "name": "Lake", "kwargs": {"max_episode_steps": 3}}
+    agent = {"algo": "epsilon_dqn", "params": {"learning_starts": 0}, "grid": {"train_freq": [500]}}
+    sweep({"envs": [env], "agents": {"Plain": agent}, "seeds": 2, "timesteps": 2000}, "out")
+    said = capsys.readouterr().err
+    for seed in (0, 1):
+        assert f"Stuck: Plain train_freq=500 on Lake, seed {seed}: The agent has never seen a reward" in said
+    assert not [one for one in recwarn if "Stuck" in one.category.__name__]
