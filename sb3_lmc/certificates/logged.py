@@ -101,6 +101,11 @@ def certify_log(
     evidence = Evidence(counts, known, threshold, lumped=-1 if reward_noise else len(listed))
     best, names, visits = evidence.q_bounds(), [*listed, OTHER], counts.visits[counts.layers]
 
+    only_ends = np.zeros(len(data.states), bool)
+    only_ends[data.next_state] = True
+    only_ends[data.state] = only_ends[data.next_state[~data.terminated]] = False
+    ends = {data.states[code] for code in np.flatnonzero(only_ends)}
+
     def certificate(odds: np.ndarray, estimated: LogCertificate | None = None) -> LogCertificate:
         verdict = Verdict(evidence, best, odds)
         notes = {"visits": (visits * (odds > 0)).sum(axis=2), "low": verdict.lower, "high": verdict.upper}
@@ -112,7 +117,7 @@ def certify_log(
             held_out=held_out,
             uncounted_rows=uncounted,
             unlisted_actions=unlisted,
-            shortages=_shortages(evidence.blame(verdict.gaps), counts, listed, moves),
+            shortages=_shortages(evidence.blame(verdict.gaps), counts, listed, moves, ends),
             estimated=estimated,
             policy=NamedPolicy(names, moves, odds, notes),
         )
@@ -204,10 +209,16 @@ def _count(
     return counts, len(data.step) - first - len(kept)
 
 
-def _shortages(blame: np.ndarray, counts: Counts, states: list[Any], actions: list[Any]) -> tuple[Shortage, ...]:
-    """The listed pairs that are most to blame for the bound. No data could help an unlisted state."""
+def _shortages(
+    blame: np.ndarray, counts: Counts, states: list[Any], actions: list[Any], ends: set[Any]
+) -> tuple[Shortage, ...]:
+    """The listed pairs that are most to blame for the bound. No data could help an unlisted state.
+
+    :param ends: The states that the log shows only as terminal. Nobody can collect an action there.
+    """
     shares = blame.reshape(counts.visits.shape).sum(axis=0)[:-1].clip(min=0)
     visits, total = counts.visits.sum(axis=0), shares.sum()
+    shares[[state in ends for state in states]] = 0
     places = np.argsort(-shares, axis=None, kind="stable")[:MAX_SHORTAGES].tolist()
     return tuple(
         Shortage(states[state], actions[action], visits.item(state, action), float(shares[state, action] / total))

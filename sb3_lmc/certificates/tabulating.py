@@ -88,7 +88,10 @@ def tabulate(policy: Any, index: StateIndex, action_space: Any, horizon: int, de
     def ask(observation: Any) -> Any:
         action, memory = policy.predict(observation, deterministic=True)
         if memory is not None:
-            raise InputError(f"The policy carries a `state` from step to step, {_ELSEWHERE}")
+            greedy = " To judge it as plainly greedy on Q, give a function that returns only `predict`'s action."
+            raise InputError(
+                f"The policy carries a `state` from step to step, {_ELSEWHERE}{greedy * hasattr(policy, 'q_values')}"
+            )
         return action
 
     greedy = steady_answers(ask, observations)

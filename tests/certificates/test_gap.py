@@ -10,7 +10,7 @@ from sb3_contrib import RecurrentPPO
 from stable_baselines3 import PPO
 
 from benchmarks import certificate_soundness as soundness
-from sb3_lmc import BPIUCRL, LSVIUCB, EpsilonDQN
+from sb3_lmc import BPIUCRL, LSVIUCB, ULMCDQN, EpsilonDQN
 from sb3_lmc.certificates import certify_gap, certify_log, certify_value
 from sb3_lmc.common.checks import InputError
 
@@ -97,6 +97,13 @@ def test_the_table_is_what_predict_plays():
     one_hot, other = (gym.make("sb3_lmc/RiverSwim3-v0", observation=kind) for kind in ("one_hot", "thermometer"))
     with pytest.raises(InputError, match="not the one_hot encoding"):
         certify_gap(BPIUCRL("TabularPolicy", one_hot), other, 9, **FAST)
+
+
+def test_an_explore_model_is_refused_with_a_way_out():
+    model = ULMCDQN("MlpPolicy", river(), preset="explore", seed=0)
+    model.predict = lambda *_, **__: (0, ("what the episode has tried",))
+    with pytest.raises(InputError, match=r"carries a `state`.*give a function"):
+        certify_gap(model, river(), 0.1, **FAST)
 
 
 def test_what_is_not_a_table_is_refused():

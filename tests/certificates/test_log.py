@@ -86,6 +86,12 @@ def test_thin_data_name_the_pair_to_collect():
     assert result.uncounted_rows == (log["action"] == 7).sum() and result.shortages[0][:3] == (1, 1, 0)
 
 
+def test_no_data_are_asked_for_where_episodes_end():
+    rows = "".join(f"{i},start,{i % 2},0,hall,0\n{i},hall,{i % 2},{i % 2},goal,1\n" for i in range(200))
+    result = certify(write(HEADER + rows))
+    assert result.shortages and "goal" not in {one.state for one in result.shortages}
+
+
 @pytest.mark.parametrize(
     "save",
     [
