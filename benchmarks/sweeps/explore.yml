@@ -28,7 +28,7 @@ envs:
     solved_share: 1
     solved_window: 1
   - {<<: *swing, kwargs: {height_threshold: 0.25, x_reward_threshold: 0.75}}
-  - {<<: *grid, id: MiniGrid-ObstructedMaze-2Dlh-v0, timesteps: 6e5, solved_return: 0.8}
+  - {<<: *grid, id: MiniGrid-ObstructedMaze-2Dlh-v0, timesteps: 1e6, solved_return: 0.8}
   - {<<: *grid, id: MiniGrid-MultiRoom-N4-S5-v0, timesteps: 1e5, solved_return: 0.5}
   - id: MiniGrid-DoorKey-6x6-v0
     name: DoorKey-6x6, pixels
