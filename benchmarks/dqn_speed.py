@@ -134,8 +134,8 @@ def learn():
     sbx = sbx_python() and Server(sbx_python())
     for task, (env, n_envs, steps, runs) in TASKS.items():
         timers = {name: sbx if name == "SBX" else microseconds_a_step for name in runs if sbx or name != "SBX"}
-        for name in [name for name in runs if name not in CARTPOLE]:  # Some routines are first reached late in a run.
-            microseconds_a_step(*runs[name], env, n_envs, steps)
+        for name in [name for name in timers if name != "SB3"]:  # numba and JAX compile some parts late in a run.
+            timers[name](*runs[name], env, n_envs, steps)
         # The agents take turns, since a shared machine's speed drifts.
         rounds = [[timer(*runs[name], env, n_envs, steps) for name, timer in timers.items()] for _ in range(ROUNDS)]
         costs = dict(zip(timers, np.array(rounds).T, strict=True))
