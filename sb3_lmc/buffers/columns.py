@@ -7,26 +7,28 @@ import numpy as np
 from gymnasium import spaces
 
 
+def parts_of(space: Any) -> dict[Any, Any]:
+    """The parts of a Dict space by key, or any other space under None."""
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+
+
 class Column(Protocol):
     """Numbered rows, each holding one observation. The store decides which rows are in use."""
 
     def expected_bytes(self, examples: np.ndarray | None) -> int:
         """The memory that a full column takes if its observations are like `examples`, or with None at worst."""
 
-    def write(self, row: int, observation: np.ndarray) -> None:
-        """Put an `observation` into a `row`."""
+    def write(self, row: int, observation: np.ndarray) -> None: ...
 
     def erase(self, row: int) -> None:
         """The row is no longer in use."""
 
-    def read(self, rows: np.ndarray) -> np.ndarray:
-        """A batch of the observations in these `rows`."""
+    def read(self, rows: np.ndarray) -> np.ndarray: ...
 
     def state_dict(self) -> dict[str, Any]:
         """The contents as plain data."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over the `state` that `state_dict` gave."""
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 def hot_position(observation: np.ndarray) -> int:
@@ -77,7 +79,6 @@ class ArrayColumn:
         """Nothing to free: the next write reuses the row."""
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        """A batch of the observations in these `rows`."""
         stored = self.data.take(rows, axis=0)
         if not self.one_hot:
             return stored
@@ -87,7 +88,6 @@ class ArrayColumn:
         return dense.reshape(len(rows), *self.shape)
 
     def state_dict(self) -> dict[str, Any]:
-        """The rows that have been written."""
         return {"one_hot": self.one_hot, "data": self.data[: self.used]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

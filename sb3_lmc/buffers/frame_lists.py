@@ -28,7 +28,6 @@ class PlainFrames:
         self.starts, self.count = [0], 0
 
     def bytes_each(self, examples: np.ndarray | None) -> int:
-        """The memory that a frame takes, whatever the `examples`."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     def put(self, number: int, contents: bytes) -> None:
@@ -52,11 +51,9 @@ class PlainFrames:
         return frames
 
     def state_dict(self) -> dict[str, Any]:
-        """The frames as plain data."""
         return {"blocks": [block[: self.count - start] for block, start in zip(self.blocks, self.starts, strict=False)]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over the frames in `state`."""
         self.blocks = list(state["blocks"])
         self.starts = [0, *itertools.accumulate(map(len, self.blocks))]
         self.count = self.starts[-1]
@@ -107,7 +104,6 @@ class PackedFrames:
         return np.frombuffer(joined, np.uint8).reshape(*numbers.shape, *self.shape)
 
     def state_dict(self) -> dict[str, Any]:
-        """The frames as plain data, still compressed."""
         return {"lz4": self.packed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecTransposeImage
 
+from sb3_lmc.buffers.columns import parts_of
 from sb3_lmc.buffers.frame_lists import frame_list
 
 # Below this, a frame is hardly larger than the numbers that would point to it.
@@ -17,8 +18,7 @@ def frame_stacks(env: VecEnv | None) -> dict[Any, tuple[int, int]]:
     """The (axis, depth) of each stack that a `VecFrameStack` in `env` makes, by Dict key or else under None."""
     if not isinstance(env, VecEnvWrapper):
         return {}
-    space, stacks = env.observation_space, frame_stacks(env.venv)
-    parts: dict[Any, spaces.Space] = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+    parts, stacks = parts_of(env.observation_space), frame_stacks(env.venv)
     if isinstance(env, VecFrameStack):
         stackers = getattr(env.stacked_obs, "sub_stacked_observations", {None: env.stacked_obs})
         stacks = {key: (stacker.repeat_axis, stacker.n_stack) for key, stacker in stackers.items()}
@@ -64,12 +64,10 @@ class FrameColumn:
         self.blank = bytes(math.prod(self.frame_shape) * self.dtype.itemsize)
 
     def expected_bytes(self, examples: np.ndarray | None) -> int:
-        """The memory that a full column takes if its observations are like `examples`, or with None at worst."""
         newest = None if examples is None else np.split(examples, self.depth, 1 + self.axis)[-1]
         return self.expected_rows * (self.frames.bytes_each(newest) + 4 * self.depth + 8)
 
     def write(self, row: int, observation: np.ndarray) -> None:
-        """Put an observation into a row that is not in use."""
         if row >= len(self.table):
             self.table = np.concatenate([self.table, np.zeros((row + 1024, self.depth), np.int32)])
         frames = np.split(np.asarray(observation, self.dtype), self.depth, self.axis)
@@ -110,11 +108,9 @@ class FrameColumn:
         return np.moveaxis(frames, 1, 1 + self.axis).reshape(len(rows), *self.shape)
 
     def state_dict(self) -> dict[str, Any]:
-        """The contents as plain data."""
         return {"table": self.table, **self.frames.state_dict(), "references": self.references, "free": self.free}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over the contents in `state`."""
         self.table, self.references, self.free = state["table"], state["references"], state["free"]
         self.frames.load_state_dict(state)
         self.recent, self.contents_of = {}, {}

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_lmc.buffers.actions import ActionNumbers
+from sb3_lmc.buffers.columns import parts_of
 from sb3_lmc.buffers.store import Observation
 from sb3_lmc.common.checks import InputError
 
@@ -20,8 +21,7 @@ class TransitionReader:
     """
 
     def __init__(self, space: spaces.Space, numbering: ActionNumbers, n_envs: int) -> None:
-        parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
-        self.forms = {key: ((n_envs, *(part.shape or ())), part.dtype) for key, part in parts.items()}
+        self.forms = {key: ((n_envs, *(part.shape or ())), part.dtype) for key, part in parts_of(space).items()}
         self.numbering, self.n_envs = numbering, n_envs
         self.plain = (*self.forms.get(None, (None, None)), (n_envs,))
 

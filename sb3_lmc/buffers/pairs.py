@@ -22,11 +22,9 @@ class Pair:
     branches: bool = False  # the successor has varied
 
     def mean_reward(self) -> float:
-        """Over the pair's stored transitions."""
         return self.reward + self.total / len(self.slots)
 
     def reward_deviation(self) -> float:
-        """The standard deviation over them."""
         return math.sqrt(max(self.squares / len(self.slots) - (self.total / len(self.slots)) ** 2, 0))
 
 
@@ -82,12 +80,10 @@ class PairIndex:
         return np.fromiter(map(operator.getitem, groups, places), np.int64, count)
 
     def state_dict(self) -> dict[str, Any]:
-        """The pairs as plain lists."""
         names = [field.name for field in dataclasses.fields(Pair)]
         return {"random": self.random, "pairs": {name: [getattr(pair, name) for pair in self.pairs] for name in names}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over the `state` that `state_dict` gave."""
         self.random, columns = state["random"], state["pairs"]
         self.pairs = [Pair(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
         self.number_of = {pair.key: number for number, pair in enumerate(self.pairs)}

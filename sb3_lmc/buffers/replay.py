@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.buffers.batches import CURRENT, FIRST, NEXT, Batches
-from sb3_lmc.buffers.columns import ArrayColumn, Column
+from sb3_lmc.buffers.columns import ArrayColumn, Column, parts_of
 from sb3_lmc.buffers.frames import FrameColumn
 from sb3_lmc.buffers.inputs import TransitionReader
 from sb3_lmc.buffers.pairs import PairIndex
@@ -104,8 +104,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
     @uninterrupted
     def _empty(self) -> None:
         self.pos, self.full, self.added = 0, False, 0
-        space = self.observation_space
-        parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+        parts = parts_of(self.observation_space)
         self.store = ObservationStore({name: self._make_column(name, part) for name, part in parts.items()})
         # Untouched zeros take no memory. A buffer that can't fit is refused only when it is used.
         self._allocate(self.buffer_size if _BYTES * self.buffer_size * self.n_envs < available_memory() else 0)
@@ -149,7 +148,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
         if needed <= self._checked_bytes:
             return
         available = available_memory()
-        if self.size() and not self._checked_bytes:  # a loaded buffer has taken a part of what it needs
+        if self.size():  # It has taken a part of what it needs, which is no longer counted as free.
             available += self.size() * self.store.present_bytes() // self.buffer_size
         if needed > available:
             raise InputError(

@@ -72,7 +72,6 @@ class ObservationStore:
                 column.erase(row)
 
     def read(self, rows: np.ndarray) -> Observation:
-        """The observations in these rows, as a batch."""
         if None in self.columns:
             return self.columns[None].read(rows)
         return {name: column.read(rows) for name, column in self.columns.items()}
@@ -92,12 +91,10 @@ class ObservationStore:
         return self.expected_bytes(self.read(np.zeros(1, np.int64)))
 
     def state_dict(self) -> dict[str, Any]:
-        """The contents as plain data."""
         columns = {name: column.state_dict() for name, column in self.columns.items()}
         return {"columns": columns, "references": self.references, "free": self.free, "row_of": self.row_of}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over the contents in `state`."""
         for name, column in self.columns.items():
             column.load_state_dict(state["columns"][name])
         self.references, self.free, self.row_of = state["references"], state["free"], state["row_of"]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.learners import CompiledLearner, Learner
 from sb3_lmc.optim.noise import fill_normal
 
@@ -16,19 +17,26 @@ State = tuple[np.ndarray, ...] | None
 
 @dataclass(slots=True)
 class Situation:
-    """What an actor chooses from, with a row for each env or observation. Actions are counted from 0."""
+    """What an actor chooses from, with a row for each env or observation. Actions are counted from 0.
+
+    :param observations: A batch, as the network takes it.
+    :param learner: Gives Q-values and snapshots of the weights.
+    :param n_actions: The number of actions, or of their combinations.
+    :param masks: (rows, actions), true where an action is legal. None if all are.
+    :param epsilon: The agent's present chance of a random action.
+    :param rng: Draw from this and nothing else, so that a seed fixes the run and a checkpoint resumes it.
+    :param training: Whether the actions are for a step of `learn`, and not for a user's `predict`.
+    :param sample: The action space's own way to draw a random action, if it has one.
+    """
 
     observations: Any
     learner: Learner
     n_actions: int
     masks: np.ndarray | None
-    """(rows, actions), true where an action is legal."""
     epsilon: float
     rng: np.random.Generator
-    """Draw from this and nothing else, so that a seed fixes the run and a checkpoint resumes it."""
     training: bool = True
     sample: Callable[[], int] | None = None
-    """The action space's own way to draw a random action, if it has one."""
 
     def values(self) -> np.ndarray:
         """Q as (rows, members, actions). The members are the chains or heads."""
@@ -169,7 +177,7 @@ class Actor:
                 np.ones(rows, bool) if episode_start is None else ~np.resize(np.asarray(episode_start, bool), rows)
             )
             if [len(column) for column in state] != [rows] * len(memories[0]):
-                raise ValueError(f"`state` must be what `predict` last returned for {rows} observations, or None.")
+                raise InputError(f"`state` must be what `predict` last returned for {rows} observations, or None.")
             for row in np.flatnonzero(goes_on):
                 memories[row] = {key: column[row] for key, column in zip(memories[row], state, strict=True)}
         actions = (self.exploit if deterministic else self.explore)(situation, memories)
@@ -203,7 +211,6 @@ class SampleActor(Actor):
         self.draw_member, self.noise_size, self.hold = draw_member, noise_size, hold
 
     def begin_episode(self, situation: Situation) -> Memory:
-        """Draw the episode's member, and whatever else is held for it."""
         memory: Memory = {} if (member := self.draw_member(situation.rng)) is None else {"member": member}
         if self.hold and situation.training:
             memory["weights"] = situation.learner.snapshot()
@@ -212,7 +219,6 @@ class SampleActor(Actor):
         return memory
 
     def scores(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
-        """Q under each row's sample."""
         learner, observations = situation.learner, situation.observations
         if self.hold and memories[0].keys() - {"member"}:
             own = (
@@ -238,10 +244,7 @@ class SampleActor(Actor):
         return super().explore(situation, memories)
 
     def forget_weights(self, size: int) -> None:
-        """Drop each memory whose weights no longer fit the network, which now has `size` trainable ones.
-
-        :param size: The length of a snapshot.
-        """
+        """Drop each memory whose weights no longer fit the network, which now has `size` trainable ones."""
         self.memories = [m if m and len(m.get("weights", range(size))) == size else None for m in self.memories]
 
 

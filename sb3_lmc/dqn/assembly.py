@@ -16,6 +16,7 @@ from stable_baselines3.dqn import CnnPolicy, MultiInputPolicy
 
 from sb3_lmc.buffers import EpisodeReplayBuffer
 from sb3_lmc.buffers.actions import ActionNumbers
+from sb3_lmc.buffers.columns import parts_of
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.explorer import Explorer
 from sb3_lmc.dqn.learners.changes import overridden
@@ -44,7 +45,7 @@ from sb3_lmc.dqn.settings import (
     SamplerSettings,
     fields_of,
 )
-from sb3_lmc.dqn.spaces import SMALLEST_IMAGE, check_images, parts_of
+from sb3_lmc.dqn.spaces import SMALLEST_IMAGE, check_images
 
 
 def arguments(scope: dict[str, Any]) -> dict[str, Any]:
@@ -135,7 +136,6 @@ def _pass_on_precision(model: Any) -> None:
 
 
 def warn_of_unused(model: Any, given: Settings) -> None:
-    """Warn of each of the `given` settings that the model's parts don't read."""
     for names, cause, fix in model.recipe.unused(vars(model), model.policy_kwargs):
         if unused := [f"`{name}`" for name in names if given.get(name) is not None]:
             warnings.warn(f"{cause}, and ignores {', '.join(unused)}. {fix}.", stacklevel=3)

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from types import SimpleNamespace
 from typing import Any, ClassVar, Never, Self
 
 import numpy as np
@@ -30,7 +29,6 @@ from sb3_lmc.dqn.explorer import Explorer, ExplorerActor
 from sb3_lmc.dqn.generators import Generators
 from sb3_lmc.dqn.losses import Minibatch, td_loss
 from sb3_lmc.dqn.migrations import migrate
-from sb3_lmc.dqn.optimizers import describe
 from sb3_lmc.dqn.policies import OUR_VERSION_OF, POLICIES, Head, member_values
 from sb3_lmc.dqn.presets import Settings
 from sb3_lmc.dqn.recipes import Recipe
@@ -42,7 +40,7 @@ from sb3_lmc.dqn.update_rule import UpdateRule
 from sb3_lmc.dqn.wiring import Wiring
 from sb3_lmc.optim import Sampler
 from sb3_lmc.persistence.interrupts import listening, uninterrupted
-from sb3_lmc.persistence.saving import PathOrFile, checked_model, open_for_saving, read_member, setting_names, stamp_of
+from sb3_lmc.persistence.saving import PathOrFile, checked_model, open_for_saving, read_member, setting_names
 
 __all__ = ["BaseDQN", "DivergenceError"]
 
@@ -407,11 +405,7 @@ class BaseDQN(DQN):
             self.logger.record("rollout/exploration_rate", self.exploration_rate)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Make `gradient_steps` updates.
-
-        :param gradient_steps: The number of updates.
-        :param batch_size: The transitions in each.
-        """
+        """Make `gradient_steps` updates, each on `batch_size` transitions."""
         if self.num_timesteps >= self._refilled_at and gradient_steps > 0:
             self._trainer.train(gradient_steps, batch_size)
 
@@ -474,25 +468,7 @@ class BaseDQN(DQN):
     # Saving and loading
 
     def _excluded_save_params(self) -> list[str]:
-        parts = [
-            "_settings",
-            "_generators",
-            "_actor",
-            "_explorer",
-            "_wiring",
-            "_trainer",
-            "_numbering",
-            "_own_settings",
-            "_saved_parts",
-        ]
-        of_the_process = ["_reseeded", "_device_is_automatic", "_waiting_checkpoints", "_torn", "_acting_memories"]
-        return [
-            *super()._excluded_save_params(),
-            "batch_norm_stats",
-            "batch_norm_stats_target",
-            *parts,
-            *of_the_process,
-        ]
+        return [*super()._excluded_save_params(), *restoring.UNSAVED]
 
     def save(
         self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
@@ -503,17 +479,8 @@ class BaseDQN(DQN):
         :param exclude: Attributes to leave out.
         :param include: Attributes to save that SB3 leaves out by default.
         """
-        self._wiring.follow_aliases()
-        self._wiring.follow_settings()
-        self.sb3_lmc_stamp, self.generator_states = stamp_of(self), self._generators.state_dict()
-        # SB3 pickles a namespace, where a dict might go through JSON and lose its tuples and whole-number keys.
-        states = {"actor": self._actor.state_dict(), "stages": self._wiring.state_dict()}
-        self.part_states = SimpleNamespace(**states, optimizer=describe(self.policy), layers=restoring.layers_of(self))
-        try:
-            with open_for_saving(path, ".zip") as file:
-                super().save(file, exclude, include)
-        finally:
-            del self.part_states, self.generator_states
+        with restoring.states_attached(self), open_for_saving(path, ".zip") as file:
+            super().save(file, exclude, include)
 
     @classmethod
     def load(

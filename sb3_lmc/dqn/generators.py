@@ -25,17 +25,12 @@ class Generators:
         self.replay, self.acting, self.noise, self.predict, self.setup = streams
         self.noise_seed = int(self.setup.integers(2**62))
 
-    def __getitem__(self, use: str) -> np.random.Generator:
-        return getattr(self, use)
-
     def state_dict(self) -> dict[str, Any]:
-        """Where each generator is, as plain data."""
         return {"seed": self.seed, "noise_seed": self.noise_seed} | {
             name: getattr(self, name).bit_generator.state for name in _NAMES
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Put each generator where `state` has it."""
         self.noise_seed = state["noise_seed"]
         for name in _NAMES:
             getattr(self, name).bit_generator.state = state[name]

@@ -40,13 +40,11 @@ def taken_values(values: Tensor, actions: Tensor) -> Tensor:
 
 
 def td_losses(values: Tensor, targets: Tensor, huber: bool) -> Tensor:
-    """Each term's Huber loss, or its squared error."""
     function = torch.nn.functional.smooth_l1_loss if huber else torch.nn.functional.mse_loss
     return function(values, targets, reduction="none")
 
 
 def weighted_mean(terms: Tensor, weights: Tensor | None) -> Tensor:
-    """The mean of the terms, each times its weight if there are `weights`."""
     return (terms if weights is None else terms * weights).mean()
 
 

@@ -17,13 +17,12 @@ class FinalActionMask(gym.Wrapper):
     """Puts the mask into `info` when an episode is cut short, since a VecEnv resets before it can be read.
 
     The agents add it themselves, except inside a `SubprocVecEnv`. It goes outside any time limit.
+
+    :param env: Has a method `action_masks()`, itself or through its wrappers.
     """
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        """The env's step, with the mask in its info at a truncation.
-
-        :param action: As the env takes it.
-        """
+        """The env's step, with the mask in its info at a truncation."""
         observation, reward, terminated, truncated, info = self.env.step(action)
         if truncated and not terminated:
             info = {**info, FINAL_MASK: np.array(self.env.get_wrapper_attr("action_masks")())}
@@ -95,5 +94,4 @@ class WithMasks:
         self.buffer, self.masks = buffer, (masks, next_masks)
 
     def add(self, *transition: Any) -> None:
-        """The buffer's `add`, with the masks."""
         self.buffer.add(*transition, *self.masks)

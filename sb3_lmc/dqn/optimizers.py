@@ -134,6 +134,5 @@ class SamplerLink:
         return {name: new for name, new, old in zip(self.names, now, self.written, strict=False) if new != old}
 
     def write(self, optimizer: Optimizer, values: dict[str, Any]) -> None:
-        """Put `values` into the sampler's first param group, and remember them."""
         optimizer.param_groups[0].update(values)
         self.written = self.read(values)

@@ -242,7 +242,6 @@ def member_values(network: Any, obs: PyTorchObs, noise: Tensor | None = None) ->
 
 
 def trainable(network: nn.Module) -> dict[str, nn.Parameter]:
-    """A network's parameters that take a gradient, by name."""
     return {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
 
 

@@ -39,7 +39,6 @@ def _action_space(model: Any, kind: type) -> spaces.Space:
 
 
 def make_buffer(model: Any) -> ReplayBuffer:
-    """An empty buffer of the model's `replay_buffer_class`, or else our own."""
     kind, options = model.replay_buffer_class or EpisodeReplayBuffer, dict(model.replay_buffer_kwargs)
     if issubclass(kind, HerReplayBuffer):
         if model.env is None:

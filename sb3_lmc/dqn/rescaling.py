@@ -196,5 +196,4 @@ class Rescaling(Stage):
         return loss * unit**2, first_value * unit
 
     def state_dict(self) -> dict[str, Any]:
-        """The scales, and what they were measured from."""
         return dict(vars(self))

@@ -1,8 +1,9 @@
-"""Puts saved weights, states and replay into a model. What doesn't fit is refused before anything changes."""
+"""What a model's file holds of its parts, and how it is put back. What doesn't fit is refused before any change."""
 
 import contextlib
 import os
 import warnings
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,15 +13,35 @@ from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_lmc.buffers.files import read_replay, write_replay
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.dqn.optimizers import check_weights, rebuild, usable_state
+from sb3_lmc.dqn.optimizers import check_weights, describe, rebuild, usable_state
 from sb3_lmc.persistence.files import check_format
-from sb3_lmc.persistence.saving import MODEL_FORMAT, PathOrFile, find_saved, open_for_saving, read_member
+from sb3_lmc.persistence.saving import MODEL_FORMAT, PathOrFile, find_saved, open_for_saving, read_member, stamp_of
+
+_PARTS = ("_settings", "_generators", "_actor", "_explorer", "_wiring", "_trainer", "_numbering", "_own_settings")
+_OF_THE_PROCESS = ("_reseeded", "_device_is_automatic", "_waiting_checkpoints", "_torn", "_acting_memories")
+# The model's attributes that `load` makes again.
+UNSAVED = (*_PARTS, *_OF_THE_PROCESS, "_saved_parts", "batch_norm_stats", "batch_norm_stats_target")
 
 
 def layers_of(model: Any) -> list[str]:
     """The kinds of torch's own layers in the Q network, which a file's weights don't show."""
     kinds = map(type, model.q_net.modules())
     return [kind.__name__ for kind in kinds if kind.__module__.startswith("torch.nn.modules.")]
+
+
+@contextlib.contextmanager
+def states_attached(model: Any) -> Iterator[None]:
+    """Give the model its parts' states as attributes, which is where SB3's `save` looks."""
+    model._wiring.follow_aliases()
+    model._wiring.follow_settings()
+    model.sb3_lmc_stamp, model.generator_states = stamp_of(model), model._generators.state_dict()
+    # SB3 pickles a namespace, where a dict might go through JSON and lose its tuples and whole-number keys.
+    states = {"actor": model._actor.state_dict(), "stages": model._wiring.state_dict()}
+    model.part_states = SimpleNamespace(**states, optimizer=describe(model.policy), layers=layers_of(model))
+    try:
+        yield
+    finally:
+        del model.part_states, model.generator_states
 
 
 def restore_parts(model: Any, saved: SimpleNamespace | None) -> None:
@@ -62,13 +83,11 @@ def usable_parameters(model: Any, given: Any, exact_match: bool, device: Any) ->
 
 
 def save_replay(model: Any, path: PathOrFile) -> None:
-    """Write the model's replay buffer. If that fails, an earlier file at `path` stays whole."""
     with open_for_saving(path, ".pkl") as file:
         write_replay(file, model.replay_buffer)
 
 
 def load_replay(model: Any, path: PathOrFile, truncate_last_traj: bool) -> None:
-    """Give the model the buffer in a file, if it fits. `truncate_last_traj` is for HER, as in SB3."""
     source = find_saved(path, ".pkl")
     with open(source, "rb") if isinstance(source, os.PathLike) else contextlib.nullcontext(source) as file:
         buffer = read_replay(file, source)

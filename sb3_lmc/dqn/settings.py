@@ -17,6 +17,7 @@ from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFreq
 
 from sb3_lmc.common.checks import InputError, choice, flag, integer, number
 from sb3_lmc.exploration import MEASURES, Novelty
+from sb3_lmc.optim.base import decay_rates
 
 Check = Callable[[str, Any], Any]
 
@@ -48,12 +49,6 @@ def _layers(name: str, value: Any) -> list[int]:
     if np.ndim(value) != 1:
         raise InputError(f"`{name}` must be a list of layer sizes such as [64, 64], not {value!r}.")
     return [integer(name, units, at_least=1) for units in value]
-
-
-def _betas(name: str, value: Any) -> tuple[float, ...]:
-    if np.shape(value) != (2,):
-        raise InputError(f"`{name}` must be a pair such as (0.9, 0.999), not {value!r}.")
-    return tuple(number(name, beta, at_least=0, below=1) for beta in value)
 
 
 _count, _positive_count = partial(integer, at_least=0), partial(integer, at_least=1)
@@ -97,8 +92,6 @@ class PartSettings:
 
 @dataclass(frozen=True)
 class LoopSettings(PartSettings):
-    """When the agent collects and when it updates, and with which learner."""
-
     learning_starts: int = setting(100, _count, "The steps to take before the first update.")
     train_freq: Any = setting(4, _train_freq, 'The steps between rounds of updates, or a pair such as (2, "episode").')
     gradient_steps: int = setting(1, partial(integer, at_least=-1), "The updates in a round. -1 is one for each step.")
@@ -116,8 +109,6 @@ class LoopSettings(PartSettings):
 
 @dataclass(frozen=True)
 class NetworkSettings(PartSettings):
-    """The Q network's shape."""
-
     net_arch: list[int] | None = setting(
         None, _optional(_layers), "The hidden layer sizes. One in `policy_kwargs` wins."
     )
@@ -133,8 +124,6 @@ class NetworkSettings(PartSettings):
 
 @dataclass(frozen=True)
 class LearnerSettings(PartSettings):
-    """Targets, loss and step."""
-
     learning_rate: float | Schedule = setting(1e-4, _schedule(_size), "The step size, or a schedule for it.")
     tau: float = setting(1.0, _share, "The share of the way that the target network moves to the online one.")
     max_grad_norm: float = setting(
@@ -166,8 +155,6 @@ class LearnerSettings(PartSettings):
 
 @dataclass(frozen=True)
 class ActorSettings(PartSettings):
-    """How actions are chosen in training."""
-
     exploration_fraction: float = setting(0.1, _size, "The share of the run over which ε changes.")
     exploration_initial_eps: float = setting(1.0, _share, "The first value of ε, the chance of a random action.")
     exploration_final_eps: float = setting(0.05, _share, "The last value of ε.")
@@ -182,8 +169,6 @@ class ActorSettings(PartSettings):
 
 @dataclass(frozen=True)
 class ReplaySettings(PartSettings):
-    """What replay holds, and how batches are drawn from it."""
-
     buffer_size: int = setting(10**6, partial(integer, at_least=1, at_most=10**9), "The transitions that replay holds.")
     optimize_memory_usage: bool = setting(False, flag, "For SB3's buffer. Ours stores each observation once anyway.")
     gamma: float = setting(0.99, _share, "The discount factor.")
@@ -199,23 +184,19 @@ class ReplaySettings(PartSettings):
 
 @dataclass(frozen=True)
 class SamplerSettings(PartSettings):
-    """The Langevin sampler's temperature and preconditioning."""
-
     inverse_temperature: float | Schedule = setting(
         math.inf,
         _schedule(SCHEDULED["inverse_temperature"]),
         "β, or a schedule for it. The noise has variance proportional to 1/β.",
     )
     bias_factor: float = setting(1.0, _size, "The weight of Adam's direction in the drift. 0 is no preconditioning.")
-    betas: tuple[float, float] = setting((0.9, 0.999), _betas, "The decay rates of Adam's moments.")
+    betas: tuple[float, float] = setting((0.9, 0.999), decay_rates, "The decay rates of Adam's moments.")
     eps: float = setting(1e-8, partial(number, above=0), "Added to the root of the second moment.")
     weight_decay: float = setting(0.0, _size, "The gradient gains this times the weights.")
 
 
 @dataclass(frozen=True)
 class MomentumSettings(PartSettings):
-    """What the underdamped sampler adds."""
-
     friction: float = setting(1.0, _size, "γ. Each step keeps 1 - γ * `learning_rate` of the momentum.")
     noise_on: str = setting(
         "momentum",
@@ -312,8 +293,6 @@ class ExploreSettings(PartSettings):
 
 @dataclass(frozen=True)
 class HeadSettings(PartSettings):
-    """Bootstrapped DQN's heads."""
-
     n_heads: int = setting(10, _members, "How many Q functions are learned, each from its own targets.")
     mask_probability: float = setting(
         1.0, partial(number, above=0, at_most=1), "The chance that a head trains on a transition, decided once."
@@ -324,8 +303,6 @@ class HeadSettings(PartSettings):
 
 @dataclass(frozen=True)
 class NoiseSettings(PartSettings):
-    """NoisyNet's layers."""
-
     sigma: float = setting(0.5, _size, "The noise's initial scale. Each layer divides it by the root of its inputs.")
 
 
@@ -345,7 +322,6 @@ Kind = TypeVar("Kind", bound=PartSettings)
 
 
 def fields_of(kinds: Iterable[type[PartSettings]]) -> dict[str, dataclasses.Field]:
-    """The fields of these classes of settings, by name."""
     return {field.name: field for kind in kinds for field in dataclasses.fields(kind)}
 
 

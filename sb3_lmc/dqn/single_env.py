@@ -40,7 +40,6 @@ class SingleEnv(DummyVecEnv):
     """The VecEnv that we put around one env. It takes any number, and returns what a `DummyVecEnv` does, sooner."""
 
     def step_wait(self) -> VecEnvStepReturn:
-        """Step each env with the action that `step_async` was given."""
         if None not in self.buf_obs:
             return super().step_wait()
         if self.num_envs > 1:

@@ -227,7 +227,6 @@ class SolvedTargets(PairTargets):
             _fit(values.reshape(-1, 1), pairs, batch_size, supplies)
 
     def state_dict(self) -> dict[str, Any]:
-        """Whether it solves, and when it next does."""
         return {name: value for name, value in vars(self).items() if name not in ("settings", "seed")}
 
 

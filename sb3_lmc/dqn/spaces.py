@@ -11,15 +11,11 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_lmc.buffers import actions
+from sb3_lmc.buffers.columns import parts_of
 from sb3_lmc.common.checks import InputError
 
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 SMALLEST_IMAGE = 36  # for the Nature CNN's three convolutions
-
-
-def parts_of(space: Any) -> dict[Any, Any]:
-    """The parts of a Dict space by key, or any other space under None."""
-    return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
 
 
 def without_text(env: Any) -> Any:

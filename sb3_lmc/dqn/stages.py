@@ -36,38 +36,20 @@ class Stage:
     """A stage that does nothing. A subclass overrides the steps that it takes part in."""
 
     def align(self, buffer: Any) -> None:
-        """Training is about to go on, perhaps with another buffer.
-
-        :param buffer: The replay.
-        """
+        """Training is about to go on, perhaps with another buffer."""
 
     def before_draw(self, supplies: Supplies) -> None:
-        """Batches are about to be drawn.
-
-        :param supplies: What the stage may draw on.
-        """
+        """Batches are about to be drawn."""
 
     def return_steps(self, n_steps: int, buffer: Any) -> int:
-        """The most rewards that the next batches' returns sum.
-
-        :param n_steps: The number without this stage.
-        :param buffer: The replay.
-        """
+        """The most rewards that the next batches' returns sum, given that number without this stage."""
         return n_steps
 
     def prepare(self, batches: Batches, supplies: Supplies) -> None:
-        """Add to freshly drawn batches.
-
-        :param batches: All those of one draw.
-        :param supplies: What the stage may draw on.
-        """
+        """Add to freshly drawn batches."""
 
     def finish(self, batches: Batches, supplies: Supplies) -> None:
-        """Called once each of the batches has made its update.
-
-        :param batches: All those of one draw.
-        :param supplies: What the stage may draw on.
-        """
+        """Called once each of the batches has made its update."""
 
     def in_env_units(self, values: np.ndarray, network: Any) -> np.ndarray:
         """The network's Q-values, in the units of the env's rewards."""
@@ -82,10 +64,6 @@ class Stage:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a saved state.
-
-        :param state: What `state_dict` gave.
-        """
         vars(self).update(state)
 
 
@@ -99,7 +77,6 @@ class LayerNoise(Stage):
         self.size = size
 
     def prepare(self, batches: Batches, supplies: Supplies) -> None:
-        """Draw `batches.noise`."""
         batches.noise = layer_noise(supplies.rng, len(batches.actions), 2, self.size)
 
 
@@ -115,7 +92,6 @@ class HeadMasks(Stage):
         self.masks = np.zeros((0, settings.n_heads), bool)
 
     def prepare(self, batches: Batches, supplies: Supplies) -> None:
-        """Give the batches their slots' masks as `member_weights`."""
         slots, heads = supplies.buffer.buffer_size * supplies.buffer.n_envs, self.settings.n_heads
         if len(self.masks) != slots:
             require_memory(slots * heads, "A mask for each head and transition", "Use fewer heads or a smaller replay")
@@ -165,11 +141,9 @@ class PairTargets(Stage):
         return self.settings.pair_statistics and isinstance(buffer, EpisodeReplayBuffer) and buffer.observations_recur()
 
     def return_steps(self, n_steps: int, buffer: Any) -> int:
-        """`continuous_n_steps`, where it is set and pairs don't recur."""
         return n_steps if self._applies(buffer) else self.settings.continuous_n_steps or n_steps
 
     def prepare(self, batches: Batches, supplies: Supplies) -> None:
-        """Set `target_offsets` and `step_fractions`."""
         settings, buffer = self.settings, supplies.buffer
         if not self._applies(buffer):
             if settings.bounded_step:
@@ -208,7 +182,6 @@ class PriorStep(Stage):
         self.due, self.waited, self.counter = 0.0, 0, 0
 
     def finish(self, batches: Batches, supplies: Supplies) -> None:
-        """Take the step if it is due."""
         if self.rate == 0 or getattr(self.pairs, "solves", False):
             return
         buffer, count = supplies.buffer, len(batches.actions)
@@ -225,5 +198,4 @@ class PriorStep(Stage):
             self.due, self.waited = 0.0, 0
 
     def state_dict(self) -> dict[str, Any]:
-        """What is due, and the position in the noise."""
         return {"due": self.due, "waited": self.waited, "counter": self.counter}

@@ -128,10 +128,6 @@ class TileCode(nn.Module):
         return positions, values
 
     def forward(self, features: Tensor) -> SparseInput:
-        """The code of a batch.
-
-        :param features: (rows, inputs).
-        """
         if is_exporting():
             return encode_in_torch(features.float(), self.grid, self.size)
         code = self.encode(features.detach().float().contiguous().cpu().numpy())

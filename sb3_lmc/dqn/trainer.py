@@ -78,7 +78,6 @@ class Trainer:
         )
 
     def prepare(self, batches: Batches) -> None:
-        """Have each stage add to freshly drawn `batches`."""
         if stages := self.wiring.stages:
             supplies = self._supplies()
             for stage in stages.values():
@@ -141,7 +140,6 @@ class Trainer:
         return len(batches.actions), loss, rule.feel_good * first_value
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
-        """Make `gradient_steps` updates on batches of `batch_size`, and record their loss."""
         model, binding = self.model, self.wiring.training_binding()
         if callable(model._settings.flat.get("inverse_temperature")):
             self.wiring.configure_sampler()
@@ -224,6 +222,7 @@ class Trainer:
         self.wiring.follow_settings()
         self.wiring.configure_sampler()
         left_out = [f"`{name}`" for name in _OF_OUR_TRAINING if getattr(model, name, False)]
+        left_out += ["`precision`"] * (model.precision != "float32")
         left_out += ["the members' separate targets"] * (head_of(model.q_net).members > 1)
         left_out += ["the layers' noise"] * ("noise" in self.wiring.stages)
         left_out += [f"`n_steps={model.n_steps}`, unless it uses a sample's `discounts`"] * (model.n_steps > 1)

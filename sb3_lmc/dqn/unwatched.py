@@ -39,7 +39,10 @@ def stepper(model: Any) -> Any:
     env = model.env
     if model.action_noise is not None or model.use_sde or overridden(model, *_SKIPPED):
         return None
-    if overridden(super(DQN, model), "collect_rollouts", *_SKIPPED):
+    inherited = ("collect_rollouts", *_SKIPPED)  # SB3's `DQN` defines none of them itself.
+    if not vars(DQN).keys().isdisjoint(inherited) or overridden(super(DQN, model), *inherited):
+        return None
+    if model.n_envs > 1 and model.train_freq.unit is TrainFrequencyUnit.EPISODE:  # which SB3's loop refuses
         return None
     if isinstance(env.unwrapped, SubprocVecEnv) or overridden(model.policy, "set_training_mode"):
         return None

@@ -86,9 +86,9 @@ class Watchdog:
     def check(
         self, buffer: Any, episodes: Iterable[dict], observations: Any, values: np.ndarray, searches: bool
     ) -> None:
-        """:param buffer: The replay.
+        """Warn of any sign that the agent is stuck.
+
         :param episodes: The monitor's latest records.
-        :param observations: A batch from it.
         :param values: Q at some replayed `observations`.
         :param searches: Whether the agent is built for rare rewards.
         """

@@ -82,11 +82,9 @@ class Wiring:
         return vars(self) | {"binding": None, "steady": None, "sample": None, "step_env": None}
 
     def state_dict(self) -> dict[str, Any]:
-        """Each stage's state, by name."""
         return {name: stage.state_dict() for name, stage in self.stages.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Give each stage its part of `state`, if it has one."""
         for name in state.keys() & self.stages.keys():
             self.stages[name].load_state_dict(state[name])
 
@@ -218,7 +216,6 @@ class Wiring:
         self.configure_optimizer(restart_noise=True)
 
     def check_buffer(self, buffer: Any, source: Any = None) -> None:
-        """Refuse a `buffer` that doesn't fit the model. `source` is the file that it came from, if any."""
         replays.check_buffer(self.model, buffer, self.model.recipe.needs_slots(self.model._settings), source)
 
     def adopt_buffer(self) -> None:
@@ -237,11 +234,11 @@ class Wiring:
 
     def configure_optimizer(self, restart_noise: bool = False) -> None:
         """Write the agent's settings into the optimizer, where saved ones would otherwise win."""
+        self.next_look = _NOW  # Loading a state replaces the optimizer's tensors, and an env may do that in mid-run.
         self.configure_sampler(restart_noise)
         self.set_learning_rate()
 
     def configure_sampler(self, restart_noise: bool = False) -> None:
-        """Write the agent's settings into its sampler, and with `restart_noise` the seed's key too."""
         model, sampler = self.model, self._sampler()
         if self.link is not None and sampler is not None:
             self.link.write(sampler, assembly.sampler_settings(model))
@@ -249,7 +246,6 @@ class Wiring:
                 sampler.param_groups[0]["noise_key"] = derive_key(model._generators.noise_seed)
 
     def set_learning_rate(self) -> None:
-        """Write the schedule's present rate into the optimizer."""
         model, optimizer = self.model, self.model.policy.optimizer
         rate = SCHEDULED["learning_rate"]("learning_rate", model.lr_schedule(max(model._current_progress_remaining, 0)))
         for group in optimizer.param_groups:
@@ -351,7 +347,6 @@ class Wiring:
         return binding.learner if binding is not None and fits else None
 
     def acting_learner(self) -> Learner:
-        """A learner for the Q network as it now is."""
         return self.bound_learner() or self._bind().learner
 
     def begin_rollout(self, has_callback: bool) -> Any:
@@ -373,7 +368,7 @@ class Wiring:
         return model._waiting_checkpoints is not None and (model._episode_num < episode or model.num_timesteps < step)
 
     def stepping_learner(self) -> Learner:
-        """The same for a step of training, with no look for changes that `begin_rollout` has ruled out."""
+        """`acting_learner` for a step of training, with no look for changes that `begin_rollout` has ruled out."""
         if self.steady is None or self.may_change or self.binding is None:
             self.steady, self.sample = self.acting_learner(), own_sampling(self.model)
         return self.steady

@@ -55,7 +55,6 @@ def attempt_on_dask(task: Record) -> Record:
 
 
 def in_this_process(tasks: Tasks) -> Results:
-    """Do the runs one after another."""
     for key, task in tasks.items():
         yield key, attempt(task)
 

@@ -14,7 +14,8 @@ from sb3_lmc.optim.rule import OVERDAMPED, Rule
 from sb3_lmc.optim.tensors import derive_key, fused_step, prior_step, torch_step, working_dtype
 
 
-def _betas(name: str, value: Any) -> tuple[float, float]:
+def decay_rates(name: str, value: Any) -> tuple[float, float]:
+    """Check Adam's `betas`, and give them as plain floats."""
     if np.shape(value) != (2,):
         raise InputError(f"`{name}` must be a pair such as (0.9, 0.999), not {value!r}.")
     return number(name, value[0], at_least=0, below=1), number(name, value[1], at_least=0, below=1)
@@ -30,7 +31,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "integrator": partial(choice, options=("semi_implicit", "euler")),
     "noise_on": partial(choice, options=("momentum", "weights")),
     "bias_factor": partial(number, at_least=0),
-    "betas": _betas,
+    "betas": decay_rates,
     "eps": partial(number, above=0),
 }
 

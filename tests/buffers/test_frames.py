@@ -202,6 +202,21 @@ def test_the_memory_check_follows_how_well_frames_compress(monkeypatch):
         assert fits <= buffer.size() <= 2 * fits
 
 
+def test_frames_that_grow_late_in_a_run_are_not_refused_for_the_memory_that_replay_has_itself_taken(monkeypatch):
+    rng, size, packed = np.random.default_rng(0), 200, []
+    space = spaces.Box(0, 255, (2, 64, 64), np.uint8)
+    buffer = EpisodeReplayBuffer(size, space, spaces.Discrete(2), stacks={None: (0, 2)})
+    # The machine has room for frames of 2,400 bytes. These have 1,200 random bytes at first, and then 2,000.
+    monkeypatch.setattr("sb3_lmc.buffers.replay.available_memory", lambda: 2400 * size - sum(packed[-size:]))
+    stack = np.zeros(space.shape, np.uint8)
+    for step in range(2 * size):
+        packed.append(1200 if step < size else 2000)
+        frame = np.frombuffer(rng.bytes(packed[-1]).ljust(4096), np.uint8).reshape(64, 64)
+        earlier, stack = stack, np.stack([stack[1], frame])
+        buffer.add(earlier, stack, 0, 0.0, False, [{}])
+    np.testing.assert_array_equal(buffer.next_observations[-1, 0], stack)
+
+
 def test_a_games_frames_are_kept_compressed_and_those_of_an_earlier_file_become_so(monkeypatch):
     env, history = VecTransposeImage(breakout()), [[], []]
     with monkeypatch.context() as earlier:

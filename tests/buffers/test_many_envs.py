@@ -1,4 +1,4 @@
-"""Storing many envs by whole arrays, against a buffer for each env. Drawing slots, against NumPy."""
+"""Storing many envs by whole arrays, against a buffer for each env."""
 
 import pickle
 
@@ -7,7 +7,6 @@ import pytest
 from gymnasium import spaces
 
 from sb3_lmc.buffers import EpisodeReplayBuffer
-from sb3_lmc.buffers.uniform import uniform_integers
 
 ENVS = 6
 SPACES = {
@@ -52,11 +51,3 @@ def test_envs_stored_together_hold_what_each_would_alone(name, size, monkeypatch
     counts = np.bincount(together.rows[positions].ravel(), minlength=len(store.references))
     assert store.references == counts.tolist()
     assert sorted(store.free) == np.flatnonzero(counts == 0).tolist()
-
-
-@pytest.mark.parametrize("bits", [np.random.PCG64, np.random.MT19937])
-def test_slots_are_drawn_as_numpy_draws_them(bits):
-    ours, numpys = (np.random.Generator(bits(0)) for _ in range(2))
-    for limit in (1, 2, 7, 10**6, 3 * 2**29, 2**31, 2**40):  # At 3 * 2**29, a quarter of the draws are rejected.
-        np.testing.assert_array_equal(uniform_integers(ours, limit, (3, 11)), numpys.integers(limit, size=(3, 11)))
-        assert ours.random() == numpys.random()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from stable_baselines3 import DQN
 from stable_baselines3.dqn import policies as sb3
 
 from sb3_lmc import LMCDQN, ULMCDQN, BootstrappedDQN
@@ -130,6 +131,10 @@ def test_a_precision_that_would_not_help_gets_one_warning(monkeypatch):
     class Own(sb3.CnnPolicy):
         pass
 
+    class Trains(LMCDQN):
+        def train(self, gradient_steps, batch_size):
+            DQN.train(self, gradient_steps, batch_size)
+
     def said(build):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -139,5 +144,6 @@ def test_a_precision_that_would_not_help_gets_one_warning(monkeypatch):
     assert said(lambda: make(precision="bfloat16")) == ""
     assert said(lambda: make(policy="MlpPolicy", precision="bfloat16")).count("no features extractor") == 1
     assert said(lambda: make(policy=Own, precision="bfloat16")).count("Q network of its own") == 1
+    assert said(lambda: make(Trains, precision="bfloat16").learn(12)).count("`precision`") == 1
     monkeypatch.setattr("sb3_lmc.dqn.assembly.has_fast_bfloat16", lambda device: False)
     assert said(lambda: make(precision="bfloat16")).count("emulates bfloat16") == 1

@@ -1,5 +1,6 @@
 """Each shortcut ends where the long way does, to the bit."""
 
+import copy
 import csv
 
 import gymnasium as gym
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -63,13 +65,40 @@ def test_a_run_with_no_callback_is_the_run_of_sb3s_loop(name, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "method"),
-    [(EpsilonDQN, "_sample_action"), (OffPolicyAlgorithm, "collect_rollouts"), (DummyVecEnv, "step_wait")],
+    [
+        (EpsilonDQN, "_sample_action"),
+        (DQN, "collect_rollouts"),
+        (OffPolicyAlgorithm, "collect_rollouts"),
+        (DummyVecEnv, "step_wait"),
+    ],
 )
 def test_a_method_that_is_replaced_on_a_class_is_called(kind, method, monkeypatch):
     calls, earlier = [], getattr(kind, method)
     monkeypatch.setattr(kind, method, lambda *given, **named: calls.append(1) or earlier(*given, **named))
     EpsilonDQN("MlpPolicy", make_vec_env(RandomEnv, 2), train_freq=1).learn(20)
     assert len(calls) == 10
+
+
+@pytest.mark.parametrize("kind", [DQN, EpsilonDQN])
+def test_rollouts_of_episodes_in_many_envs_are_refused_as_in_sb3(kind):
+    with pytest.raises(AssertionError, match="only one env"):
+        kind("MlpPolicy", make_vec_env(RandomEnv, 2), train_freq=(1, "episode")).learn(20)
+
+
+def test_parameters_that_an_env_sets_count_from_the_next_update():
+    class RollsBack(gym.Wrapper):
+        def step(self, action):
+            if model.num_timesteps == 20:
+                self.earlier = copy.deepcopy(model.get_parameters())
+            if model.num_timesteps == 40:
+                model.set_parameters(self.earlier)
+            return self.env.step(action)
+
+    results = []
+    for callback in (lambda *_: True, None):
+        model = EpsilonDQN("MlpPolicy", RollsBack(RandomEnv()), seed=0, learning_starts=8, train_freq=4)
+        results.append(model.learn(60, callback).policy.parameters_to_vector())
+    np.testing.assert_array_equal(*results)
 
 
 def test_many_envs_step_as_in_sb3s_dummy_vec_env():

@@ -7,14 +7,12 @@ With errors δ_i = Q_i - y_i, J_ij = ∂Q_i/∂w_j, and a rate c_j of 1 for firs
 The denominator bounds the Gauss-Newton matrix from above. Each member's sums are its own.
 """
 
-from typing import Any
-
 import torch
-from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from sb3_lmc.dqn.learners.reference import TorchLearner
 from sb3_lmc.dqn.losses import Minibatch, best_values, note_errors, taken_values, td_losses, weighted_mean
+from sb3_lmc.dqn.passes import joined
 from sb3_lmc.dqn.towers import SparseInput, Towers
 from sb3_lmc.dqn.update_rule import SLOW_RATE, UpdateRule
 
@@ -59,12 +57,6 @@ def bounded_step(towers: Towers, trace: list[tuple], values: Tensor, errors: Ten
                 weight.sub_(SLOW_RATE * _ratio(*sums))
 
 
-def _join(first: Any, second: Any) -> PyTorchObs:
-    if isinstance(first, dict):
-        return {key: torch.cat([part, second[key]]) for key, part in first.items()}
-    return torch.cat([first, second])
-
-
 class BoundedLearner(TorchLearner):
     """Takes the bounded step in torch, in place of the optimizer's. The network must have `Towers`."""
 
@@ -72,7 +64,7 @@ class BoundedLearner(TorchLearner):
         size, observations = len(batch.actions), batch.observations
         trace: list[tuple] = []
         if rule.feel_good:
-            observations = _join(observations, batch.first_observations)
+            observations = joined(observations, batch.first_observations)
         q = self.network(observations, members=True, trace=trace)
         values = taken_values(q[:, :size], batch.actions)
         note_errors(batch, values)

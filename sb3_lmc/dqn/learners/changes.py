@@ -62,15 +62,14 @@ class Watch:
         self.tensors, self.addresses = tensors, list(map(Tensor.data_ptr, tensors))
 
     @classmethod
-    def of_modules(cls, modules: list[nn.Module], counted: Iterable[Any] = (), held: Iterable[Any] = ()) -> "Watch":
+    def of_modules(cls, modules: list[nn.Module]) -> "Watch":
         """It sees a layer, parameter, hook or method that is set on one of these modules."""
         members = [part for module in modules for part in (module._modules, module._parameters, module._buffers)]
         tensors = [t for module in modules for t in (*module.parameters(False), *module.buffers(False))]
         tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
-        return cls([*map(vars, modules), *module_hooks(modules), *counted], [*members, *held], tensors)
+        return cls([*map(vars, modules), *module_hooks(modules)], members, tensors)
 
     def changed(self) -> bool:
-        """Whether any differs from when the watch was made."""
         return (
             any(self.empty)
             or list(map(len, self.counted)) != self.lengths

@@ -22,8 +22,7 @@ from sb3_lmc.dqn.learners.reference import TorchLearner
 from sb3_lmc.dqn.policies import QNetwork
 from sb3_lmc.dqn.towers import Towers
 from sb3_lmc.dqn.update_rule import UpdateRule
-
-_STATE = ("exp_avg", "exp_avg_sq", "momentum")
+from sb3_lmc.optim.tensors import STATE_NAMES
 
 
 def _floats(*shape: int) -> np.ndarray:
@@ -104,19 +103,19 @@ class CompiledLearner:
         parameters, targets = (list(net.q_net.parameters()) for net in (self.network, self.policy.q_net_target))
         priors = [] if self.network.prior is None else list(self.network.prior.q_net.parameters())
         self.adam = isinstance(optimizer, torch.optim.Adam)
-        names = (*_STATE[:2], "step") if self.adam else optimizer.state_names if self.has_state else ()
+        names = (*STATE_NAMES[:2], "step") if self.adam else optimizer.state_names if self.has_state else ()
         states = [optimizer.state[parameter] for parameter in parameters]
         for parameter, state in zip(parameters, states, strict=True):
             for name in set(names) - state.keys():
                 state[name] = torch.zeros(() if name == "step" else parameter.shape)
-        flat = {name: _flatten([state[name] for state in states if name in names]) for name in (*_STATE, "step")}
+        flat = {name: _flatten([state[name] for state in states if name in names]) for name in (*STATE_NAMES, "step")}
         weights, self.prior, self.adam_steps = _flatten(parameters), _flatten(priors), flat["step"]
         means = len(weights) // 2 if self.network.head.sigma is not None else 0
         scratch = (_floats(len(weights) + 1), _floats(means), _floats(means))  # the gradient ends with its norm
         norms = np.zeros(self.net.members) if self.net.members > 1 and not self.network.head.shared_torso else None
-        mean, square, momentum = (flat[name] for name in _STATE)
+        mean, square, momentum = (flat[name] for name in STATE_NAMES)
         self.memory = Memory(weights, _flatten(targets), mean, square, momentum, *scratch, norms, len(weights))
-        self.first_tensors = [parameters[0], *(states[0][name] for name in _STATE[:2] if name in names)]
+        self.first_tensors = [parameters[0], *(states[0][name] for name in STATE_NAMES[:2] if name in names)]
         self.live = (
             np.zeros(self.net.sizes[0], bool) if self.code is not None and self.net.input_major and not means else None
         )
@@ -125,11 +124,9 @@ class CompiledLearner:
         self.options: tuple = ()
 
     def state_dict(self) -> dict[str, Any]:
-        """The state of the policy and of its optimizer."""
         return TorchLearner(self.policy).state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """:param state: What `state_dict` gave, of either learner."""
         TorchLearner(self.policy).load_state_dict(state)
         self._bind()
 
@@ -194,16 +191,9 @@ class CompiledLearner:
         return values
 
     def snapshot(self) -> np.ndarray:
-        """A copy of the trainable weights, flat."""
         return self.memory.weights.copy()
 
     def values(self, observations: Any, held: np.ndarray | None = None, noise: np.ndarray | None = None) -> np.ndarray:
-        """Q as (batch, members, actions).
-
-        :param observations: A batch.
-        :param held: A `snapshot` to use in place of the weights.
-        :param noise: The factors of the noisy layers.
-        """
         inputs = self._inputs(observations)
         weights = self.memory.weights if held is None else _vector("held weights", held, len(self.memory.weights))
         if noise is not None:
@@ -214,10 +204,7 @@ class CompiledLearner:
         return values + self.prior_scale * self._values(self.prior, inputs) if len(self.prior) else values
 
     def best_actions(self, observations: Any) -> np.ndarray:
-        """For each observation, the action to which any member gives the largest value.
-
-        :param observations: A batch.
-        """
+        """For each observation, the action to which any member gives the largest value."""
         if len(self.prior):
             return self.values(observations).max(1).argmax(1)
         inputs = self._inputs(observations)
@@ -226,11 +213,6 @@ class CompiledLearner:
         return actions
 
     def update(self, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
-        """Make one update for each batch. Return the mean loss, and the mean best value of the first observations.
-
-        :param batches: Their `errors` and `futures`, if they have any, are filled in.
-        :param rule: The loss, and when the target moves.
-        """
         if not (rule.bounded or self.has_state) or (rule.feel_good and len(batches.observations) < 3):
             raise ValueError("The rule doesn't fit this learner or these batches.")
         batches.conform(*self.q_shape, self.noise_size)

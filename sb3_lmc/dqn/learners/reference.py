@@ -82,11 +82,9 @@ class TorchLearner:
         self._uploaded: dict[int, Tensor] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        """See `Learner`."""
         return {"policy": self.policy.state_dict(), "policy.optimizer": self.policy.optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """See `Learner`."""
         self.policy.load_state_dict(state["policy"])
         self.policy.optimizer.load_state_dict(state["policy.optimizer"])
 
@@ -103,13 +101,11 @@ class TorchLearner:
         return self._uploaded[id(held)]
 
     def snapshot(self) -> np.ndarray:
-        """See `Learner`."""
         weights = [weight.detach().flatten() for weight in trainable(self.network).values()]
         return torch.cat(weights).cpu().numpy() if weights else np.zeros(0, np.float32)
 
     @torch.no_grad()
     def values(self, observations: Any, held: np.ndarray | None = None, noise: np.ndarray | None = None) -> np.ndarray:
-        """See `Learner`."""
         tensors, factors = obs_as_tensor(observations, self.device), self._tensor(noise)
         if held is None:
             values = member_values(self.network, tensors, factors)
@@ -189,7 +185,6 @@ class TorchLearner:
         return loss, first_value
 
     def update(self, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
-        """See `Learner`."""
         head = head_of(self.network)
         noise_size = self.network.q_net.noise_size if head.sigma is not None else 0
         batches.conform(head.members, None, noise_size)
