@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from sb3_lmc.buffers.pairs import PairIndex
-from sb3_lmc.buffers.uniform import uniform_integers
 from sb3_lmc.common.jit import kernel
 
 # Added to each error, so that no transition is out of reach for good.
 PRIORITY_FLOOR = 1e-6
+# Whatever waits for an episode to end takes one that has lasted this many steps for ended, since it may never end.
+LONGEST_EPISODE = 4096
 
 
 class Selector:
@@ -44,7 +45,7 @@ class Selector:
         :param filled: The number of slots in use.
         :param shape: (batches, transitions in each).
         """
-        return uniform_integers(rng, filled, shape)
+        return rng.integers(filled, size=shape)
 
     def weights(self, slots: np.ndarray) -> np.ndarray | None:
         """Each chosen transition's weight in the loss, or None if all have 1.
@@ -200,11 +201,11 @@ class BestEpisodesSelector(Selector):
         """Add up each env's rewards, and mark the tail of an episode with its score."""
         self.returns[first : first + len(rewards)] = -np.inf
         self.lengths += 1
-        if rewards.any():
+        if np.count_nonzero(rewards):
             self.earned += rewards
             self.gained += np.maximum(rewards, 0)
             np.copyto(self.gained_at, self.lengths, where=rewards > 0)
-        for env in ends.nonzero()[0].tolist():
+        for env in np.logical_or(ends, self.lengths >= LONGEST_EPISODE).nonzero()[0].tolist():
             score, length = float(np.float32(self.gained[env] or self.earned[env])), self.lengths[env]
             since = length - (self.gained_at[env] or length)
             back = np.arange(since, min(length, since + self.TAIL, len(self.returns) // len(rewards)))

@@ -20,41 +20,48 @@ TYPICAL_ACTIVE = 50
 
 @routine()
 def _encode(
-    rows: Floats,
-    size: int,
-    width: int,
-    layout: Integers,
-    reading: Floats,
-    spare: int,
-    out: tuple[Integers, Floats, Integers],
+    rows: Floats, size: int, width: int, layout: Integers, reading: Floats, spare: int, out: tuple[Integers, Floats]
 ) -> int:
     """Find the active inputs of `size` rows of `width` coordinates. Return K, the most that a row has.
 
     :param layout: (3, coordinates): each one's first input, its number of inputs, and the value that the first means.
     :param reading: (3, coordinates): whether each holds codes, and else its centre and its scale.
-    :param out: Room like `rows` whose start gets the (size, K) positions, the same for the values, and size + 1 zeros.
+    :param out: Room for one more number than `rows` has, whose start gets the (size, K) positions. The same for values.
     """
-    positions, values, ends = out
-    most, count = 1, 0
-    for i in range(size):
+    positions, values = out
+    most, all_are_plain = 1, True
+    for i in range(size):  # no branches, so that it is vectorised
+        count, plain = np.int32(width), np.int32(0)
         for d in range(width):
-            x, position, value, lowest = rows[i * width + d], layout[d], np.float32(1), layout[2 * width + d]
-            if reading[d] == 0 or x != np.floor(x) or not abs(x) < 2**24:
-                value = (x - reading[width + d]) * reading[2 * width + d]
-            elif 0 <= x - lowest < layout[width + d]:
-                position += np.int64(x) - lowest
-            elif x == 0:
-                continue
-            else:
-                position = spare + (np.int64(x) + 31 * d) % SPARE
-            positions[count], values[count] = position, value
-            count += 1
-        ends[i + 1], most = count, max(most, count - ends[i])
-    for i in range(size - 1, -1, -1):  # Spread the rows out from the back, so that none is overwritten.
-        for k in range(most - 1, -1, -1):
-            is_active = ends[i] + k < ends[i + 1]
-            positions[i * most + k] = positions[ends[i] + k] if is_active else 0
-            values[i * most + k] = values[ends[i] + k] if is_active else np.float32(0)
+            x, lowest = rows[i * width + d], layout[2 * width + d]
+            is_code = (reading[d] != 0) & (x == np.floor(x)) & (abs(x) < 2**24)
+            is_listed = (lowest <= x) & (x < lowest + layout[width + d])
+            count -= is_code & (x == 0) & ~is_listed
+            plain += is_code & ((x == 0) | is_listed)
+        most, all_are_plain = max(most, count), all_are_plain and plain == width
+    for i in range(size):
+        place = i * most
+        if all_are_plain:
+            # A branch on which cells are empty would be mispredicted. So an empty one is written, and then overwritten.
+            for d in range(width):
+                offset = np.int64(rows[i * width + d]) - layout[2 * width + d]
+                positions[place], values[place] = layout[d] + offset, 1
+                place += np.uint64(offset) < np.uint64(layout[width + d])
+        else:
+            for d in range(width):
+                x, position, value, lowest = rows[i * width + d], layout[d], np.float32(1), layout[2 * width + d]
+                if reading[d] == 0 or x != np.floor(x) or not abs(x) < 2**24:
+                    value = (x - reading[width + d]) * reading[2 * width + d]
+                elif 0 <= x - lowest < layout[width + d]:
+                    position += np.int64(x) - lowest
+                elif x == 0:
+                    continue
+                else:
+                    position = spare + (np.int64(x) + 31 * d) % SPARE
+                positions[place], values[place] = position, value
+                place += 1
+        for rest in range(place, (i + 1) * most):
+            positions[rest], values[rest] = 0, 0
     return most
 
 
@@ -96,6 +103,8 @@ class InputCode(nn.Module):
     def measure(self, sample: Any) -> None:
         """Take the kind of each part, and widen each coordinate's range, from a batch of observations."""
         rows, (low, high) = as_rows(sample), self.bounds.cpu().numpy()
+        if not np.isfinite(rows).all():
+            raise InputError("An observation holds NaN or infinity, so its range can't be measured. Check the env.")
         low, high = np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))
         kinds = [
             not isinstance(space, spaces.Box)
@@ -115,10 +124,10 @@ class InputCode(nn.Module):
         )
         if not layout.shape == reading.shape == (3, rows.shape[1]):
             raise InputError(f"An observation has {rows.shape[1]} numbers, and the network takes {self.width}.")
-        out = np.empty(rows.size, np.int64), np.empty(rows.size, np.float32), np.zeros(len(rows) + 1, np.int64)
+        out = np.empty(rows.size + 1, np.int64), np.empty(rows.size + 1, np.float32)
         tables = np.asarray(layout, np.int64).ravel(), np.asarray(reading, np.float32).ravel()
         most = _encode(rows.ravel(), len(rows), rows.shape[1], *tables, self.spare, out)
-        return tuple(part[: len(rows) * most].reshape(-1, most) for part in out[:2])
+        return out[0][: len(rows) * most].reshape(-1, most), out[1][: len(rows) * most].reshape(-1, most)
 
     def forward(self, observations: Any) -> SparseInput:
         """The same in torch, with a column for every coordinate."""

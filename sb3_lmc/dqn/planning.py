@@ -2,6 +2,8 @@
 
 import copy
 import io
+import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,16 +24,29 @@ def _rows(observations: Any) -> list[Any]:
     return list(observations)
 
 
+def _as_reward(given: Any) -> float:
+    value = np.asarray(given)
+    if value.size != 1 or value.dtype.kind not in "biuf" or not math.isfinite(reward := value.item()):
+        raise InputError(
+            f"`reward_fn(obs, action, next_obs)` gets one transition, and must give one finite number, not {given!r}."
+        )
+    return reward
+
+
 def _relabelled(model: Any, reward_fn: Callable[[Any, Any, Any], float]) -> Any:
     """A copy of the model's replay, with these rewards."""
     buffer = model.replay_buffer
     rewards = np.zeros(buffer.rewards.shape, np.float32)
     for slots in in_pieces(buffer, np.arange(buffer.size() * buffer.n_envs)):
         now, then = (_rows(observations_at(buffer, slots, which)) for which in (CURRENT, NEXT))
-        found = np.array(list(map(reward_fn, now, model._numbering.actions(buffer.actions.take(slots)), then)), float)
-        if found.size != len(slots) or not np.isfinite(found).all():
-            raise InputError("`reward_fn(obs, action, next_obs)` gets one transition, and must give one finite number.")
-        rewards.put(slots, found)
+        found = list(map(reward_fn, now, model._numbering.actions(buffer.actions.take(slots)), then))
+        rewards.put(slots, list(map(_as_reward, found)))
+    if np.ptp(rewards[: buffer.size()]) == 0:
+        warnings.warn(
+            f"`reward_fn` gives {rewards.item(0):g} for every transition in replay. If it has a goal, the agent has "
+            "not been there, or replay no longer holds it. Explore for longer, or raise `buffer_size`.",
+            stacklevel=4,
+        )
     buffer = copy.deepcopy(buffer)
     buffer.index_pairs(False)  # the index and the selector know the old rewards
     buffer.rewards, buffer.selector = rewards, Selector()
@@ -39,6 +54,8 @@ def _relabelled(model: Any, reward_fn: Callable[[Any, Any, Any], float]) -> Any:
 
 
 def plan(model: Any, reward_fn: Callable[[Any, Any, Any], float], gradient_steps: int) -> Any:
+    if not callable(reward_fn):
+        raise InputError(f"`reward_fn` must be a function of (obs, action, next_obs), not {reward_fn!r}.")
     if not draws_slots(model.replay_buffer) or model.replay_buffer.size() == 0:
         raise InputError(
             "`plan` needs transitions in the agent's own replay. Call `learn` or `load_replay_buffer` first."

@@ -71,8 +71,21 @@ class InputMeasure(Follower):
     At the first measure the first layer is rescaled, as if it had been drawn for the inputs that turned out active.
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.networks_checked = False
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.networks_checked = False  # `load` may have added W to a model whose measures are over
+
     def take_in(self, slots: np.ndarray, measure: bool, supplies: Supplies) -> None:
         code, buffer = supplies.network.code, supplies.buffer
+        if not self.networks_checked and code.is_measured():
+            for network in supplies.networks:
+                if not network.code.is_measured():
+                    network.code.load_state_dict(code.state_dict())
+        self.networks_checked = True
         if measure:
             sample = sample_of(buffer)
         elif any(space.dtype.kind == "f" for space in code.spaces) and code.reading[0].any():
@@ -128,6 +141,8 @@ class RewardUnits(Follower):
             values, counts = np.unique(buffer.rewards.take(slots), return_counts=True)
             usual = float(values[counts.argmax()]) if counts.max() >= _USUAL_SHARE * len(slots) else 0.0
             largest = largest if usual == earlier[0] else 0.0
+        elif usual == 0 and not np.count_nonzero(buffer.rewards.take(slots)):
+            return
         goes_on = buffer.dones.take(slots) <= buffer.timeouts.take(slots)
         shifted = buffer.rewards.take(slots) - self._offset(usual) * (1 - self.gamma * goes_on)
         found = float((np.abs(shifted) * np.where(goes_on, top, 1)).max())
@@ -142,7 +157,7 @@ class RewardUnits(Follower):
 
     def prepare(self, batches: Batches, supplies: Supplies) -> None:
         unit, offset = self._unit_and_offset(supplies.network)
-        batches.returns = (batches.returns - offset * (1 - batches.discounts)) / unit
+        batches.returns = (batches.returns - offset * (1 - batches.discounts) if offset else batches.returns) / unit
 
     def in_env_units(self, values: np.ndarray, network: Any) -> np.ndarray:
         unit, offset = self._unit_and_offset(network)

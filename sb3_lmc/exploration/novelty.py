@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_lmc.common.checks import InputError
+from sb3_lmc.common.checks import InputError, integer
 from sb3_lmc.common.jit import kernel
-from sb3_lmc.exploration.observations import are_codes, as_rows, hashes, parts, stir
+from sb3_lmc.exploration.observations import MOST_CODES, are_discrete, as_rows, hashes, parts, recur, stir
 
 # Counts share one table, so their memory doesn't grow. Observations that collide look a little older than they are.
 TABLE_SIZE = 2**22
@@ -52,13 +52,15 @@ class ExactCounts(Novelty):
 
     def places(self, observations: Any) -> np.ndarray:
         """(rows, any number): where in the table each of the observations is counted."""
-        return (hashes(observations) % TABLE_SIZE).view(np.int64)[:, None]
+        return hashes(observations).view(np.int64)[:, None] & (TABLE_SIZE - 1)
 
     def observe(self, observations: Any) -> None:
-        np.add.at(self.table, self.places(observations), 1)
+        places = self.places(observations)  # first, since it may calibrate, which replaces the table
+        np.add.at(self.table, places, 1)
 
     def bonus(self, observations: Any) -> np.ndarray:
-        return (1 / np.maximum(self.table.take(self.places(observations)), 1)).mean(1)
+        each = 1 / np.maximum(self.table.take(self.places(observations)), 1)
+        return each[:, 0] if each.shape[1] == 1 else each.mean(1)
 
     def distinct(self) -> float:
         return np.count_nonzero(self.table) / self.per_row
@@ -71,6 +73,12 @@ class ExactCounts(Novelty):
         used, counts = state["table"]
         super().load_state_dict(state | {"table": np.zeros(TABLE_SIZE, np.int64)})
         self.table[used] = counts
+
+    def __getstate__(self) -> dict[str, Any]:
+        return ExactCounts.state_dict(self)  # An instance is pickled with its model, and the table is nearly all zeros.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        ExactCounts.load_state_dict(self, state)
 
 
 @kernel(_nrt=False)
@@ -96,7 +104,8 @@ class CellCounts(ExactCounts):
 
     def __init__(self, seed: int = 0, grids: int = 16, coordinates: int = 3, bins: int = 8) -> None:
         super().__init__()
-        self.seed, self.per_row, self.coordinates, self.bins = seed, grids, coordinates, bins
+        self.seed, self.per_row = integer("seed", seed, at_least=0), integer("grids", grids, at_least=1)
+        self.coordinates, self.bins = integer("coordinates", coordinates, at_least=1), integer("bins", bins, at_least=1)
         self.low, self.high = np.float32(np.inf), np.float32(-np.inf)
 
     def calibrate(self, sample: Any) -> bool:
@@ -140,7 +149,7 @@ class FrameCounts(ExactCounts):
 
 
 class AutomaticCounts(Novelty):
-    """Exact counts for codes and for images that recur, `FrameCounts` for other images, and else `CellCounts`.
+    """Exact counts for codes and for integers or images that recur, `FrameCounts` for video, else `CellCounts`.
 
     :param seed: That of `CellCounts`.
     """
@@ -150,11 +159,11 @@ class AutomaticCounts(Novelty):
         self.measure: Novelty = ExactCounts()
 
     def calibrate(self, sample: Any) -> bool:
-        arrays, name = parts(sample), "cells"
-        if any(map(_is_image, arrays)):
-            name = "exact" if 2 * len(np.unique(hashes(sample))) <= len(arrays[0]) else "frames"
-        elif all(map(are_codes, arrays)):
-            name = "exact"
+        # A large grid of codes has the form of an image, but would shrink to a single shade.
+        if any(_is_image(part) and part.max() >= MOST_CODES for part in parts(sample)):
+            name = "exact" if recur(sample) else "frames"
+        else:
+            name = "exact" if are_discrete(sample) else "cells"
         if changed := name != self.name:
             self.name, self.measure = name, MEASURES[name](self.seed)
         return self.measure.calibrate(sample) or changed

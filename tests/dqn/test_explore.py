@@ -111,6 +111,44 @@ def test_plan_reaches_each_goal_from_replay_alone():
     assert not model.replay_buffer.rewards.any()
     with pytest.raises(InputError, match="one finite number"):
         model.plan(lambda *_: [1, 2])
+    with pytest.raises(InputError, match="one finite number"):
+        model.plan(lambda obs, action, next_obs: [1, 2] if action else 0)
+    with pytest.warns(UserWarning, match="gives 0 for every transition"):
+        model.plan(lambda obs, action, next_obs: next_obs == 99, 1)
+
+
+class Signals(gym.Env):
+    """The action that the observation names pays 1. So the best policy repeats itself."""
+
+    observation_space, action_space = gym.spaces.MultiDiscrete([3, 3]), gym.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = 1
+        return np.array([self.shown, 1]), {}
+
+    def step(self, action):
+        reward, self.shown = float(action == self.shown), 3 - self.shown
+        return np.array([self.shown, 1]), reward, False, False, {}
+
+
+def test_the_loop_breaker_spares_a_loop_that_pays():
+    env = make_vec_env(lambda: gym.wrappers.TimeLimit(Signals(), 60), 4)
+    model = explore(env, gamma=0.5, n_steps=1).learn(2400)
+    assert evaluate_policy(model, env, 4)[0] == 60
+    model.save("model")
+    assert evaluate_policy(ULMCDQN.load("model"), env, 4)[0] == 60
+
+
+def test_an_aid_for_codes_warns_on_real_numbers():
+    with pytest.warns(UserWarning, match="ignores `loop_breaker`, `first_tries`\\."):
+        explore("CartPole-v1", loop_breaker=2, first_tries=3, idle_cost=0).learn(48)
+
+
+def test_an_explorer_that_load_adds_scales_its_inputs_as_q_does():
+    explore("MountainCar-v0", explore_share=0).learn(144).save("model")
+    model = ULMCDQN.load("model", gym.make("MountainCar-v0"), explore_share=0.5).learn(64, reset_num_timesteps=False)
+    assert torch.equal(model._explorer.policy.q_net.code.reading, model.q_net.code.reading)
 
 
 class Rightwards(Novelty):
@@ -164,6 +202,11 @@ def test_boards_pixels_and_a_users_extractor_train_both_networks():
         (lambda: explore("CartPole-v1", novelty="rnd"), "instance of `Novelty`"),
         (lambda: explore("CartPole-v1", prioritized_replay=True, best_share=0.5), "best_share=0"),
         (lambda: explore("CartPole-v1").plan(min), "needs transitions"),
+        (lambda: explore("CartPole-v1").plan(3), "must be a function"),
+        (
+            lambda: explore(gym.wrappers.TransformObservation(RandomEnv(), lambda x: x * np.nan, None)).learn(48),
+            "range",
+        ),
         (lambda: EpsilonDQN("CnnPolicy", FakeImageEnv(), input_code="auto"), "in place of a features extractor"),
     ],
 )

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from sb3_lmc import EpsilonDQN
 from sb3_lmc.buffers import EpisodeReplayBuffer
-from sb3_lmc.buffers.selectors import BestEpisodesSelector
+from sb3_lmc.buffers.selectors import LONGEST_EPISODE, BestEpisodesSelector
 from sb3_lmc.dqn import Situation
 from sb3_lmc.dqn.codes import InputCode
 from sb3_lmc.dqn.explorer import Explorer, ExplorerActor
@@ -40,6 +40,13 @@ def test_the_input_code_tells_codes_from_amounts_and_takes_late_values():
     assert {place: rows[0, place] for place in np.flatnonzero(rows[0])} == {0: 1, 16: 1}
     first, real, late = np.flatnonzero(rows[1])
     assert (first, real, rows[1, real], rows[1, late]) == (1, 27, 4, 1) and late > 27
+
+
+def test_a_batch_of_listed_codes_is_encoded_as_in_torch():
+    space = spaces.Dict(a=spaces.MultiDiscrete([3, 2, 2], start=[-1, 4, 0]), b=spaces.Box(0, 3, (5,), np.uint8), seed=0)
+    samples = [space.sample() for _ in range(40)]
+    batch = {key: np.array([sample[key] for sample in samples]) for key in space}
+    assert dense(InputCode(space), batch).sum(1).tolist() == (3 + np.count_nonzero(batch["b"], 1)).tolist()
 
 
 def test_floats_count_as_codes_until_a_fraction_appears():
@@ -84,10 +91,40 @@ def test_kinds_ignore_places_in_a_grid_but_not_in_a_vector():
     grid = np.zeros((4, 5, 5, 2), np.uint8)
     grid[0, 0, 0] = grid[1, 3, 4] = grid[1, 2, 2] = (1, 2)
     grid[2, 0, 0], grid[3, 0, 0], grid[3, 1, 1] = (2, 1), (1, 0), (0, 2)
-    for form in (grid, np.moveaxis(grid, 3, 1), {"view": grid, "lives": np.ones(4, int)}):
-        sets = kinds_in(form)[1]
+    stacked = np.concatenate([grid] * 4, 3)  # more channels than rows
+    forms = (grid, stacked, *(np.moveaxis(one, 3, 1) for one in (grid, stacked)), {"view": grid, "lives": np.ones(4)})
+    for form in forms:
+        sets = list(map(frozenset, kinds_in(form)))
         assert sets[0] == sets[1] and len(set(sets)) == 3
-    assert len(set(kinds_in(np.array([[1, 2], [2, 1], [1, 1]]))[1])) == 3
+    assert len(set(map(frozenset, kinds_in(np.array([[1, 2], [2, 1], [1, 1]]))))) == 3
+
+
+def test_an_endless_episode_starts_afresh_in_each_part():
+    length = LONGEST_EPISODE + 1
+    marks = marks_of([(step == 0, [step % 2], 0, [1 - step % 2]) for step in range(length)])
+    assert np.flatnonzero(marks).tolist() == [0, LONGEST_EPISODE]
+    selector, actor = BestEpisodesSelector(length, 1, share=1), ExplorerActor(Fixed((0, 0), ExploreSettings()))
+    situation, drawn = Situation(np.ones((1, 2)), None, 2, None, 0.0, np.random.default_rng(0)), {}
+    for step in range(length):
+        (memory,) = actor.recall(situation, [step == 0])
+        drawn.setdefault(id(memory), (step, memory))
+        actor.observe(np.zeros(1), np.array([False]))
+        selector.stored(step, np.array([step == 500], float), np.array([False]))
+    assert [step for step, _ in drawn.values()] == [0, LONGEST_EPISODE]
+    assert np.flatnonzero(selector.returns == 1).tolist() == list(range(401, 501))
+
+
+@pytest.mark.parametrize(
+    ("rewards", "lifted"), [((0, 0, 1), False), ((-1, -1, 0), False), ((1, 1, 0), True), ((-1, -2, 0), True)]
+)
+def test_the_loop_breaker_has_no_limit_only_where_steps_pay_on_the_way(rewards, lifted):
+    actor = ExplorerActor(Fixed((0, 0), ExploreSettings()))
+    situation = Situation(np.ones((1, 2)), None, 2, None, 0.0, np.random.default_rng(0))
+    actor.recall(situation, [True])
+    for reward, done in zip(rewards, (False, False, True), strict=True):
+        actor.observe(np.array([reward]), np.array([done]))
+    assert (max(actor.begin_episode(situation)["slack"] for _ in range(50)) > 16) == lifted
+    assert (actor.best_slack() > 16) == lifted
 
 
 def test_within_reach_is_what_a_rare_action_changes_locally():
@@ -173,6 +210,16 @@ def test_the_two_roles_and_the_loop_breaker():
         actions.append(action)
     # Each try costs half of the spread, which is 1.
     assert np.transpose(actions).tolist() == [[1, 2, 1, 2, 0, 1, 2], [1, 2, 1, 1, 2, 1, 2]]
+
+
+def test_an_illegal_action_neither_wins_nor_widens_the_loop_breakers_spread():
+    actor, state, actions = ExplorerActor(Fixed((), ExploreSettings(loop_breaker=0.4))), None, []
+    masks = np.array([[False, True, False, True]])
+    situation = Situation(np.ones((1, 2)), Fixed((50, 0, -50, 1)), 4, masks, 0.0, np.random.default_rng(0))
+    for _ in range(4):
+        action, state = actor.predict(situation, 1, state, None, deterministic=True)
+        actions.append(action.item())
+    assert actions == [3, 3, 3, 1]
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])

@@ -1,10 +1,12 @@
 """The novelty measures against plain counting."""
 
+import pickle
 from collections import Counter
 
 import numpy as np
 import pytest
 
+from sb3_lmc.common.checks import InputError
 from sb3_lmc.exploration import AutomaticCounts, CellCounts, ExactCounts, FrameCounts
 
 RNG = np.random.default_rng(0)
@@ -33,6 +35,20 @@ def test_cells_are_shared_in_proportion_to_nearness():
     )
 
 
+def test_a_pickled_measure_is_small_and_keeps_its_counts():
+    measure, points = CellCounts(), np.array([[0.0], [9.0], [9.0]])
+    measure.observe(points)
+    packed = pickle.dumps(measure)
+    assert len(packed) < 10_000
+    assert pickle.loads(packed).bonus(points).tolist() == [1, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("name", ["grids", "coordinates", "bins"])
+def test_cells_need_some_of_each(name):
+    with pytest.raises(InputError, match=name):
+        CellCounts(**{name: 0})
+
+
 def test_frames_ignore_speckles_and_see_a_moved_block():
     image = np.full((1, 1, 80, 88), 16, np.uint8)
     measure, speckled, moved = FrameCounts(), image + RNG.integers(9, size=image.shape, dtype=np.uint8), image.copy()
@@ -47,6 +63,8 @@ def test_frames_ignore_speckles_and_see_a_moved_block():
         (RNG.integers(11, size=(200, 3, 7, 7), dtype=np.uint8), "exact"),
         (np.eye(400, dtype=np.float32), "exact"),
         (np.arange(200), "exact"),
+        (RNG.integers(11, size=(36, 3, 20, 20), dtype=np.uint8), "exact"),
+        (RNG.integers(99, size=(50, 2)).repeat(4, 0), "exact"),
         (RNG.normal(size=(200, 4)), "cells"),
         (RNG.integers(256, size=(200, 128), dtype=np.uint8), "cells"),
         (RNG.integers(256, size=(4, 3, 20, 20), dtype=np.uint8).repeat(9, 0), "exact"),

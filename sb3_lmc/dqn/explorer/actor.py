@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from sb3_lmc.buffers.selectors import LONGEST_EPISODE
 from sb3_lmc.dqn.actors import Actor, Memory, Situation
-from sb3_lmc.dqn.explorer.marks import EPISODE_MEMORY
 from sb3_lmc.dqn.learners import CompiledLearner, Learner
 from sb3_lmc.dqn.settings import ExploreSettings
 from sb3_lmc.exploration.observations import hashes
@@ -14,8 +14,11 @@ from sb3_lmc.exploration.observations import hashes
 # How often an action may be tried from one observation before it is held against it. A door wants none, and a large
 # empty room many: there the best path shows one view again and again.
 SLACKS = (0, 16)
+# Where steps pay on the way, the best policy may itself be a loop. There half of the episodes with slack have no limit.
+NO_LIMIT = 2**62
 _WINDOW = 100
-_PAIRS = 2**20  # (context, action) pairs share this many counts
+_PAIRS = 2**20  # (context, action) pairs share this many counts. It is a power of two.
+_MOST_VIEWS = 2**16  # An endless episode of `predict` forgets its tries after this many different observations.
 
 
 class Guide(Protocol):
@@ -38,17 +41,22 @@ class ExplorerActor(Actor):
     think well of one.
 
     In both roles, an action's score loses `loop_breaker` (max score - min score) max(0, tries from here - slack).
+
+    :ivar pays_midway: Whether steps that don't end their episode have paid anything but one constant cost.
     """
 
     def __init__(self, guide: Guide) -> None:
         self.guide, self.tried = guide, np.zeros(_PAIRS, np.uint8)
         # The latest returns: of the explorer, and of the other role under each slack.
-        self.returns: dict[Any, deque[float]] = {key: deque(maxlen=_WINDOW) for key in ("explorer", *SLACKS)}
+        self.returns: dict[Any, deque[float]] = {key: deque(maxlen=_WINDOW) for key in ("explorer", *SLACKS, NO_LIMIT)}
+        self.pays_midway = False
+        self.step_reward: float | None = None
 
     def begin_episode(self, situation: Situation) -> Memory:
-        role, slack = situation.rng.random(2).tolist()
+        role, share = situation.rng.random(2).tolist()
         explores = role < self.guide.settings.explore_share
-        return {"explores": explores, "slack": SLACKS[int(slack * len(SLACKS))], "tries": {}, "earned": 0.0}
+        slack = NO_LIMIT if self.pays_midway and share >= 0.75 else SLACKS[int(share * len(SLACKS))]
+        return {"explores": explores, "slack": slack, "tries": {}, "earned": 0.0, "steps": 0}
 
     def scores(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
         scores, guide = super().scores(situation, memories), self.guide
@@ -61,40 +69,46 @@ class ExplorerActor(Actor):
             scores = np.where(np.array(explores)[:, None], ahead, scores)
         return scores
 
+    def _break_loop(self, scores: list[float], mask: np.ndarray | None, tried: list[int], slack: int) -> int:
+        """One row's best legal action, once its tries are held against each."""
+        legal = list(range(len(scores))) if mask is None else np.flatnonzero(mask).tolist()
+        values = [scores[action] for action in legal]
+        cost = float(self.guide.settings.loop_breaker * np.float32(max(max(values) - min(values), 1e-9)))
+        left = [scores[action] - cost * max(tried[action] - slack, 0) for action in legal]
+        return legal[left.index(max(left))]
+
     def _choose(
-        self, situation: Situation, memories: list[Memory], scores: np.ndarray, slack: Any, epsilon: float
+        self, situation: Situation, memories: list[Memory], scores: np.ndarray, slacks: list[int], epsilon: float
     ) -> np.ndarray:
-        strength = self.guide.settings.loop_breaker
+        actions, counts = situation.best(scores), []
         if not self.exploit_remembers():
-            return situation.with_epsilon(situation.best(scores), epsilon)
-        counts = []
-        for memory, key in zip(memories, hashes(situation.observations).tolist(), strict=True):
-            if len(memory["tries"]) >= EPISODE_MEMORY:
-                memory["tries"].clear()
-            counts.append(memory["tries"].setdefault(key, [0] * situation.n_actions))
-        legal = scores
-        if situation.masks is not None:  # an illegal action's score stays out of the spread
-            legal = np.where(situation.masks, scores, np.take_along_axis(scores, situation.best(scores)[:, None], 1))
-        spread = np.maximum(legal.max(1, keepdims=True) - legal.min(1, keepdims=True), 1e-9)
-        scores = scores - strength * spread * np.maximum(np.array(counts) - slack, 0)
-        actions = situation.with_epsilon(situation.best(scores), epsilon)
+            return situation.with_epsilon(actions, epsilon)
+        rows = zip(memories, hashes(situation.observations).tolist(), actions.tolist(), slacks, strict=True)
+        for row, (memory, key, best, slack) in enumerate(rows):
+            if len(tries := memory["tries"]) >= _MOST_VIEWS:
+                tries.clear()
+            counts.append(tried := tries.setdefault(key, [0] * situation.n_actions))
+            if tried[best] > slack:  # Otherwise it loses nothing, and stays the best.
+                mask = None if situation.masks is None else situation.masks[row]
+                actions[row] = self._break_loop(scores[row].tolist(), mask, tried, slack)
+        actions = situation.with_epsilon(actions, epsilon)
         for tried, action in zip(counts, actions.tolist(), strict=True):
             tried[action] += 1
         return actions
 
     def explore(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
-        slack = np.array([[memory["slack"]] for memory in memories])
+        slacks = [memory["slack"] for memory in memories]
         scores = self.scores(situation, memories)
         wanted, contexts = self.guide.trials(situation.observations)
         if not wanted:
-            return self._choose(situation, memories, scores, slack, situation.epsilon)
-        pairs = np.add.outer((contexts % _PAIRS).view(np.int64), np.arange(situation.n_actions)) % _PAIRS
+            return self._choose(situation, memories, scores, slacks, situation.epsilon)
+        pairs = (contexts.view(np.int64)[:, None] + np.arange(situation.n_actions)) & (_PAIRS - 1)
         owed = wanted - np.minimum(self.tried.take(pairs), wanted)
-        if not owed.any():
-            return self._choose(situation, memories, scores, slack, situation.epsilon)
+        if not np.count_nonzero(owed):
+            return self._choose(situation, memories, scores, slacks, situation.epsilon)
         explores = np.array([[memory["explores"]] for memory in memories])
         scores = scores + owed * explores * (1 + np.ptp(scores, 1, keepdims=True))
-        actions = self._choose(situation, memories, scores, slack, situation.epsilon)
+        actions = self._choose(situation, memories, scores, slacks, situation.epsilon)
         if situation.training:
             chosen = np.arange(len(actions)), actions
             self.tried[pairs[chosen]] += owed[chosen] > 0
@@ -104,34 +118,48 @@ class ExplorerActor(Actor):
         return bool(self.guide.settings.loop_breaker and self.guide.aliased)
 
     def best_slack(self) -> int:
-        """The slack that has lately earned more."""
-        return max(SLACKS, key=lambda slack: np.mean(list(self.returns[slack])[-20:] or [-np.inf]))
+        """The slack that has lately earned most."""
+        if self.pays_midway and not self.returns[NO_LIMIT]:
+            return NO_LIMIT
+        return max((*SLACKS, NO_LIMIT), key=lambda slack: np.mean(list(self.returns[slack])[-20:] or [-np.inf]))
 
     def exploit(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
-        return self._choose(situation, memories, situation.values().mean(1), self.best_slack(), 0.0)
+        return self._choose(situation, memories, situation.values().mean(1), [self.best_slack()] * len(memories), 0.0)
 
     def observe(self, rewards: np.ndarray, dones: np.ndarray) -> None:
-        for memory, reward, done in zip(self.memories, rewards.tolist(), dones.tolist(), strict=False):
-            if memory is not None:
-                memory["earned"] += reward
-                if done:
-                    self.returns["explorer" if memory["explores"] else memory["slack"]].append(memory["earned"])
+        steps = zip(self.memories, rewards.tolist(), dones.tolist(), strict=False)
+        for env, (memory, reward, done) in enumerate(steps):
+            if memory is None:
+                continue
+            memory["earned"] += reward
+            memory["steps"] = memory.get("steps", 0) + 1
+            if reward != self.step_reward and not done:
+                self.pays_midway |= reward > 0 or self.step_reward is not None
+                self.step_reward = reward
+            if done or memory["steps"] >= LONGEST_EPISODE:
+                self.returns["explorer" if memory["explores"] else memory["slack"]].append(memory["earned"])
+                if not done:
+                    self.memories[env] = None  # The next step draws a role and a slack again.
 
     def statistics(self) -> dict[str, float]:
+        # The task is judged by the slack that `predict` would use: another may ruin a good policy.
+        slacks = [self.best_slack()] if self.exploit_remembers() else [*SLACKS, NO_LIMIT]
         roles = {
             "explorer": self.returns["explorer"],
-            "task": [r for slack in SLACKS for r in list(self.returns[slack])[-_WINDOW // 2 :]],
+            "task": [r for slack in slacks for r in list(self.returns[slack])[-_WINDOW // 2 :]],
         }
         found = {f"rollout/ep_rew_mean_{role}": float(np.mean(returns)) for role, returns in roles.items() if returns}
         return found | {"rollout/explorer_share": self.guide.settings.explore_share}
 
     def state_dict(self) -> dict[str, Any]:
         used = np.flatnonzero(self.tried)
-        return super().state_dict() | {"returns": self.returns, "tried": (used, self.tried[used])}
+        own = {"returns": self.returns, "tried": (used, self.tried[used])}
+        return super().state_dict() | own | {"midway": (self.pays_midway, self.step_reward)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "returns" in state:
             super().load_state_dict(state)
             # Without counts, the pairs were each tried once.
             used, counts = state["tried"] if isinstance(state["tried"], tuple) else (state["tried"], 1)
-            self.returns, self.tried[used] = state["returns"], counts
+            self.returns, self.tried[used] = self.returns | state["returns"], counts
+            self.pays_midway, self.step_reward = state.get("midway", (False, None))

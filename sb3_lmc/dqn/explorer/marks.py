@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from sb3_lmc.buffers.selectors import LONGEST_EPISODE
 from sb3_lmc.exploration.observations import KINDS, as_rows, hashes, kinds_in
 
-# An endless episode forgets what it has seen after this many entries, so that memory stays bounded.
-EPISODE_MEMORY = 2**16
 # The mark of a rare action that changed nothing.
 IDLE = -1.0
 _RARE, _LARGEST_SURPRISE = 2, 10
@@ -46,6 +45,7 @@ class Marks:
     def __init__(self, n_actions: int) -> None:
         # For each env: the observations, kinds, contexts, sets of kinds and (action, set of kinds) of its episode.
         self.seen: dict[int, set[Any]] = {}
+        self.lengths: dict[int, int] = {}
         self.steps, self.changes = [1] * n_actions, [1] * n_actions
         self.episodes, self.reach = 0, np.zeros(0, int)
         self.episodes_with: dict[int, int] = {}
@@ -68,25 +68,27 @@ class Marks:
         """The marks of steps in order, from batches of their observations. `starts` marks an episode's first."""
         marks, steps, changes = [], self.steps, self.changes
         all_steps, all_changes = sum(steps), sum(changes)
-        (kinds, sets), earlier = kinds_in(then), None
-        contexts = (self.contexts(then) % KINDS + KINDS).tolist() if len(self.reach) else None
-        rows = zip(envs, starts, hashes(now).tolist(), hashes(then).tolist(), sets.tolist(), actions, strict=True)
-        for row, (env, start, current, following, together, action) in enumerate(rows):
-            if start or env not in self.seen or len(self.seen[env]) >= EPISODE_MEMORY:
-                self.seen[env], self.episodes = {current}, self.episodes + 1
-                earlier = kinds_in(now)[0] if earlier is None else earlier
+        kinds, earlier = kinds_in(then), None
+        contexts = self.contexts(then).tolist() if len(self.reach) else None
+        rows = zip(envs, starts, hashes(now).tolist(), hashes(then).tolist(), actions, strict=True)
+        for row, (env, start, current, following, action) in enumerate(rows):
+            if start or self.lengths.get(env, LONGEST_EPISODE) >= LONGEST_EPISODE:
+                self.seen[env], self.lengths[env], self.episodes = {current}, 0, self.episodes + 1
+                earlier = kinds_in(now) if earlier is None else earlier
                 self._surprise(self.seen[env], earlier[row].tolist())
+            self.lengths[env] += 1
             seen, changed = self.seen[env], current != following
             steps[action], all_steps = steps[action] + 1, all_steps + 1
             changes[action], all_changes = changes[action] + changed, all_changes + changed
             rarity = all_changes * steps[action] / (all_steps * changes[action])
             mark = IDLE if not changed and rarity >= _RARE else 0.0
             if following not in seen:
+                together = hash(shown := frozenset(kinds[row].tolist()))
                 mark = min(rarity, 1) if (action, together) in seen else rarity
                 if together not in seen:
-                    mark += bonus * self._surprise(seen, kinds[row].tolist())
-                if contexts and contexts[row] not in seen:
-                    mark += bonus / 2 * self._surprise(seen, [contexts[row]])
+                    mark += bonus * self._surprise(seen, shown)
+                if contexts and (context := contexts[row] % KINDS + KINDS) not in seen:
+                    mark += bonus / 2 * self._surprise(seen, [context])
                 seen.update((following, together, (action, together)))
             marks.append(mark)
         return np.array(marks, np.float32)

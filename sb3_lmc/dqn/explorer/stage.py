@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,25 @@ from sb3_lmc.dqn.explorer.marks import IDLE, Marks, within_reach
 from sb3_lmc.dqn.generators import global_seed
 from sb3_lmc.dqn.learners import CompiledLearner, Learner, TorchLearner
 from sb3_lmc.dqn.learners.choice import obstacle
+from sb3_lmc.dqn.presets import EXPLORE
 from sb3_lmc.dqn.scaling import Follower, in_pieces, observations_at, sample_slots
 from sb3_lmc.dqn.settings import ExploreSettings
 from sb3_lmc.dqn.stages import Supplies
 from sb3_lmc.dqn.update_rule import UpdateRule
 from sb3_lmc.exploration import MEASURES, Novelty
-from sb3_lmc.exploration.observations import are_codes, as_rows, hashes, parts
+from sb3_lmc.exploration.observations import are_discrete, as_rows, hashes
 
 # News moves one step back for each copy of W's target. A table can take far more copies than other inputs.
 _TARGET_PERIOD, _TABULAR_PERIOD = 100, 10
 # The rates of the running means: of the bonus and of Q's scale, and of the marks.
 _SLOW, _FAST = 0.001, 0.01
 _SMALLEST_SCALE = 1e-3
+_FOR_CODES = ("loop_breaker", "novelty_weight", "idle_cost", "discovery_bonus", "first_tries")
+
+
+def _mean(values: np.ndarray) -> float:
+    """`mean` costs several times this on a small array."""
+    return float(np.add.reduce(values, None) / values.size)
 
 
 class Explorer(Follower):
@@ -78,37 +86,51 @@ class Explorer(Follower):
         if measure:
             sampled = sample_slots(buffer)
             sample = observations_at(buffer, sampled, NEXT)
-            recur = 2 * len(np.unique(hashes(sample))) <= len(parts(sample)[0])
-            self.discrete = all(are_codes(part) or (recur and part.dtype.kind != "f") for part in parts(sample))
+            self.discrete = are_discrete(sample)
             self.aliased = self.discrete and bool(np.count_nonzero(as_rows(sample), 1).max() > 1)
             if self.aliased:
                 now = observations_at(buffer, sampled, CURRENT)
                 self.marks.reach = within_reach(now, sample, buffer.actions.take(sampled))
+            elif self.next_measure == 0:
+                self._warn_of_unused()
             if counted := self.novelty.calibrate(sample):
                 for piece in in_pieces(buffer, np.arange(buffer.size() * buffer.n_envs)):
-                    self._count(buffer, piece, observations_at(buffer, piece, NEXT))
+                    self._count(buffer, observations_at(buffer, piece, NEXT), piece[self._starts(buffer, piece)])
         for piece in in_pieces(buffer, slots):
             following = observations_at(buffer, piece, NEXT)
+            starts = self._starts(buffer, piece)
             if not counted:
-                self._count(buffer, piece, following)
+                self._count(buffer, following, piece[starts])
             if self.aliased:
-                envs, starts = (piece % buffer.n_envs).tolist(), self._starts(buffer, piece).tolist()
+                envs = (piece % buffer.n_envs).tolist()
                 now, actions = observations_at(buffer, piece, CURRENT), buffer.actions.take(piece).tolist()
-                marks = self.marks.mark(envs, starts, now, following, actions, self.settings.discovery_bonus)
+                marks = self.marks.mark(envs, starts.tolist(), now, following, actions, self.settings.discovery_bonus)
                 buffer.marks.put(piece, marks)
             else:
                 buffer.marks.put(piece, 1)
         if self.first_reward_step < 0 and len(paid := np.flatnonzero(buffer.rewards.take(slots) > 0)):
             self.first_reward_step = self.total - len(slots) + int(paid[0]) + 1
 
+    def _warn_of_unused(self) -> None:
+        """Only the data show that an aid has no effect. Name those that are neither off nor as the preset has them."""
+        usual = vars(ExploreSettings()) | EXPLORE
+        names = [name for name in _FOR_CODES if not (name == "first_tries" and self.discrete)]
+        if unused := [f"`{name}`" for name in names if getattr(self.settings, name) not in (0, usual[name])]:
+            warnings.warn(
+                f"The observations so far are not vectors or grids of codes, so the agent ignores {', '.join(unused)}. "
+                "Leave that out.",
+                stacklevel=1,
+            )
+
     @staticmethod
     def _starts(buffer: Any, slots: np.ndarray) -> np.ndarray:
         """Whether each transition is the first that is stored of its episode."""
         return buffer.ends.take((slots - buffer.n_envs) % (buffer.size() * buffer.n_envs))
 
-    def _count(self, buffer: Any, slots: np.ndarray, following: Any) -> None:
+    def _count(self, buffer: Any, following: Any, firsts: np.ndarray) -> None:
+        """Count these next observations, and the first ones of the episodes that begin at the slots `firsts`."""
         self.novelty.observe(following)
-        if len(firsts := slots[self._starts(buffer, slots)]):
+        if len(firsts):
             self.novelty.observe(observations_at(buffer, firsts, CURRENT))
 
     def prepare(self, batches: Batches, supplies: Supplies) -> None:
@@ -125,8 +147,8 @@ class Explorer(Follower):
         trail, weights = buffer.trail(batches.slots, buffer.n_steps, buffer.gamma)
         marks = np.sqrt(np.maximum(buffer.marks.take(trail), 0))  # or discoveries would drown the plain new views
         rate = _FAST if self.mean_square else 1
-        self.mean_mark += rate * (float(marks[0].mean()) - self.mean_mark)
-        self.mean_square += rate * (float(np.square(marks[0]).mean()) - self.mean_square)
+        self.mean_mark += rate * (_mean(marks[0]) - self.mean_mark)
+        self.mean_square += rate * (_mean(np.square(marks[0])) - self.mean_square)
         deviation = math.sqrt(max(self.mean_square - self.mean_mark**2, 1e-4))
         weights *= buffer.dones.take(trail) <= buffer.timeouts.take(trail)
         gains = ((marks - self.mean_mark) * weights).sum(0)
@@ -154,19 +176,20 @@ class Explorer(Follower):
             if self.aliased
             else (weights > 0).astype(np.float32)
         )
-        if len(wanted := np.flatnonzero(bonuses)):
+        if len(wanted := bonuses.ravel().nonzero()[0]):
             found = np.asarray(self.novelty.bonus(observations_at(buffer, trail.take(wanted), NEXT)))
             if found.shape != wanted.shape or not 0 <= found.min() <= found.max() < math.inf:
                 raise InputError(
                     f"{type(self.novelty).__name__}.bonus must give one finite number, 0 or more, for each row."
                 )
             bonuses.put(wanted, bonuses.take(wanted) * found**power)
-        self.mean_bonus += max(_SLOW, 1 / (self.updates + 1)) * (float(bonuses[0].mean()) - self.mean_bonus)
+        self.mean_bonus += max(_SLOW, 1 / (self.updates + 1)) * (_mean(bonuses[0]) - self.mean_bonus)
         batches = buffer.gather(slots, None, n_steps=steps, gamma=gamma)
+        batches.returns = (bonuses * weights).sum(0) * ((1 - gamma) / (self.mean_bonus or 1))
         # At a termination W goes on as from a typical state, so that ending an episode is neither feared nor sought.
         # Real-valued bonuses are so uneven that most states are far below the mean, and would seek it. There it is 0.
-        after_end = (batches.discounts == 0) * gamma ** np.count_nonzero(weights, 0) * self.mean_future
-        batches.returns = (bonuses * weights).sum(0) * ((1 - gamma) / (self.mean_bonus or 1)) + after_end
+        if self.mean_future and np.count_nonzero(batches.discounts) < slots.size:
+            batches.returns += (batches.discounts == 0) * gamma ** (weights > 0).sum(0) * self.mean_future
         batches.futures = np.zeros(slots.shape, np.float32)
         return batches
 
@@ -191,7 +214,7 @@ class Explorer(Follower):
         if not loss < math.inf:
             raise DivergenceError("The explorer's loss is no longer finite. Lower `explorer_learning_rate`.")
         assert batches.futures is not None
-        self.updates, self.mean_future = self.updates + 1, float(batches.futures.mean()) * self.discrete
+        self.updates, self.mean_future = self.updates + 1, _mean(batches.futures) * self.discrete
 
     def statistics(self) -> dict[str, float]:
         found = {
