@@ -23,6 +23,7 @@ from sb3_lmc.dqn.learners.changes import overridden
 from sb3_lmc.dqn.optimizers import is_sb3s_default
 from sb3_lmc.dqn.passes import has_fast_bfloat16
 from sb3_lmc.dqn.policies import (
+    POLICIES,
     Head,
     MlpPolicy,
     QNetwork,
@@ -68,6 +69,12 @@ def _extractor(model: Any) -> Any:
     return CombinedExtractor if has_images and issubclass(model.policy_class, MultiInputPolicy) else None
 
 
+def _has_plain_cnn(model: Any) -> bool:
+    """A user's extractor or policy may be trained, or expect its images as SB3 gives them."""
+    is_ours = model.policy_class in POLICIES.values() and model.policy_kwargs.get("normalize_images", True)
+    return is_ours and _extractor(model) is not None and "features_extractor_class" not in model.policy_kwargs
+
+
 def apply_preset(model: Any) -> Settings:
     """Fill in each of the model's attributes that is None and that its preset has. Return those that were given."""
     kind = model.replay_buffer_class or EpisodeReplayBuffer
@@ -92,6 +99,7 @@ def apply_preset(model: Any) -> Settings:
         model.n_envs,
         model.policy_kwargs,
         _extractor(model) is not None,
+        _has_plain_cnn(model),
     )
     model.recipe.adapt(
         values, given, Problem(model.preset, *facts, draws_slots(kind), bool(overridden(model, "_prepare")))

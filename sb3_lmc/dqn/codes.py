@@ -1,10 +1,11 @@
-"""The network's inputs under `input_code="auto"`: one for each (coordinate, category), and real numbers rescaled."""
+"""The network's inputs under `input_code="auto"` and "centred", which are both measured from data."""
 
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor, nn
 
 from sb3_lmc.common.checks import InputError
@@ -143,3 +144,31 @@ class InputCode(nn.Module):
         positions = torch.where(is_code, torch.where(listed, first + whole - lowest, spare), first)
         values = torch.where(is_code, (listed | (whole != 0)).float(), (x - self.reading[1]) * self.reading[2])
         return SparseInput(positions, values)
+
+
+class MeanImages(nn.Module):
+    """Takes the background out of each image, so that a CNN's gradients are about what differs between observations."""
+
+    GAIN = 8  # What is left is faint: about a tenth of the range of a pixel.
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        named = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+        self.image_keys = [key for key, part in named.items() if is_image_space(part)]
+        if not self.image_keys:
+            raise InputError('`input_code="centred"` is for images, and these observations hold none. Use "none".')
+        for number, key in enumerate(self.image_keys):
+            self.register_buffer(f"mean_{number}", torch.full(named[key].shape or (), -1.0))
+
+    def is_measured(self) -> bool:
+        return bool(next(self.buffers()).min() >= 0)
+
+    def measure(self, sample: Any) -> None:
+        for key, mean in zip(self.image_keys, self.buffers(), strict=True):
+            mean.copy_(torch.as_tensor((sample if key is None else sample[key]).mean(0)))
+
+    def forward(self, observations: Any) -> Any:
+        named = observations if isinstance(observations, dict) else {None: observations}
+        pairs = zip(self.image_keys, self.buffers(), strict=True)
+        named = named | {key: (named[key] - mean).mul_(self.GAIN) for key, mean in pairs}
+        return named.get(None, named)

@@ -10,11 +10,12 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
 from sb3_lmc.dqn.cnn import are_untouched
+from sb3_lmc.dqn.codes import MeanImages
 from sb3_lmc.dqn.policies import QNetwork
 from sb3_lmc.dqn.towers import Towers
 
 _ROW_WISE = {QNetwork, Towers, NatureCNN, CombinedExtractor, nn.Conv2d, nn.Linear, nn.Flatten, nn.ReLU, nn.Tanh}
-_ROW_WISE |= {nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList}
+_ROW_WISE |= {MeanImages, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList}
 
 
 def is_plain_cnn(network: nn.Module) -> bool:

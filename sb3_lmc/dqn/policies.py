@@ -18,7 +18,7 @@ from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.common.memory import require_memory
 from sb3_lmc.dqn.cnn import nature_features, plain_layers
-from sb3_lmc.dqn.codes import TYPICAL_ACTIVE, InputCode
+from sb3_lmc.dqn.codes import TYPICAL_ACTIVE, InputCode, MeanImages
 from sb3_lmc.dqn.tiles import TileCode
 from sb3_lmc.dqn.towers import Towers, is_exporting
 
@@ -49,6 +49,7 @@ class Head:
     frozen_features: bool = False
     layer_norm: bool = False
     codes: bool = False  # an `InputCode` reads the observation, in place of the features extractor
+    centred: bool = False  # `MeanImages` comes before the features extractor
     reward_units: bool = False  # the weights come with the units that `RewardUnits` learns Q in
 
 
@@ -137,6 +138,8 @@ class QNetwork(sb3.QNetwork):
         self.code: Any = (
             self._make_code() if self.head.tiles else InputCode(observation_space) if self.head.codes else None
         )
+        if self.head.centred:
+            self.centre = MeanImages(observation_space)
         self.prior: QNetwork | None = None
         self.in_bfloat16, self._has_pixels = False, is_image_space(observation_space)
         if self.head != Head():
@@ -186,7 +189,9 @@ class QNetwork(sb3.QNetwork):
     def _extract(self, obs: Any) -> Tensor:
         extractor = self.features_extractor
         is_ours = self._has_pixels and type(self) is QNetwork and "extract_features" not in vars(self)
-        if is_ours and (layers := plain_layers(extractor, obs)):
+        layers = is_ours and plain_layers(extractor, obs)
+        obs = self.centre(obs) if self.head.centred else obs
+        if layers:
             return nature_features(layers, obs, 1 / 255 if self.normalize_images else 1)
         return self.extract_features(_channels_last(_from_zero(obs, self.observation_space), extractor), extractor)
 

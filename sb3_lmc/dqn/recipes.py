@@ -11,7 +11,7 @@ from sb3_lmc.dqn import presets
 from sb3_lmc.dqn.policies import Head
 from sb3_lmc.dqn.presets import Settings
 from sb3_lmc.dqn.rescaling import Rescaling
-from sb3_lmc.dqn.scaling import InputMeasure, RewardUnits
+from sb3_lmc.dqn.scaling import ImageMeasure, InputMeasure, RewardUnits
 from sb3_lmc.dqn.settings import (
     COMMON,
     ChainSettings,
@@ -32,6 +32,7 @@ from sb3_lmc.dqn.solving import SolvedTargets
 from sb3_lmc.dqn.stages import HeadMasks, PairTargets, PriorStep, Stage
 
 _OF_THE_EXPLORER = ("explore_share", "loop_breaker", "novelty_weight", "idle_cost")
+_MEASURES: dict[str, type[Stage]] = {"auto": InputMeasure, "centred": ImageMeasure}
 
 
 def explores(values: Settings) -> bool:
@@ -50,6 +51,8 @@ class Problem:
     policy_kwargs: dict[str, Any]
     extracts_features: bool
     """Whether the policy does more to an observation than flatten it."""
+    has_plain_cnn: bool
+    """Whether that is SB3's CNN, untrained, on images that it scales."""
     draws_slots: bool
     """Whether batches come from our own replay, and not from a buffer's `sample`."""
     edits_batches: bool
@@ -119,20 +122,26 @@ class Recipe:
     def head(self, settings: Configuration) -> Head:
         """What follows the features extractor."""
         own = settings[NetworkSettings]
-        tiles, codes = own.input_code == "tiles", own.input_code == "auto"
-        units = settings[LearnerSettings].normalize_rewards
-        return Head(dueling=own.dueling, tiles=tiles, layer_norm=own.layer_norm, codes=codes, reward_units=units)
+        return Head(
+            dueling=own.dueling,
+            layer_norm=own.layer_norm,
+            tiles=own.input_code == "tiles",
+            codes=own.input_code == "auto",
+            centred=own.input_code == "centred",
+            reward_units=settings[LearnerSettings].normalize_rewards,
+        )
 
     def needs_slots(self, settings: Configuration) -> dict[str, bool]:
         """The settings that need batches from our own replay, and whether each is in use."""
         names = ("prioritized_replay", "use_action_masks", "best_share", "normalize_rewards")
         return {name: bool(settings.flat[name]) for name in names} | {
-            "input_code": settings.flat["input_code"] == "auto"
+            "input_code": settings.flat["input_code"] in _MEASURES
         }
 
     def stages(self, settings: Configuration, seed: int) -> dict[str, Stage]:
         """The stages by name, in the order in which they act."""
-        stages: dict[str, Stage] = {"inputs": InputMeasure()} if settings[NetworkSettings].input_code == "auto" else {}
+        measure = _MEASURES.get(settings[NetworkSettings].input_code)
+        stages: dict[str, Stage] = {"inputs": measure()} if measure else {}
         if settings[LearnerSettings].normalize_rewards:
             stages["rewards"] = RewardUnits(settings[ReplaySettings].gamma)
         return stages
@@ -229,11 +238,9 @@ class LangevinRecipe(Recipe):
             if problem.policy_kwargs.get("net_arch") or problem.edits_batches:
                 values["solve_cycles"] = False  # The solution would undo what the backups learn.
         if problem.preset == "explore":
-            values["input_code"], period = (
-                "none" if problem.extracts_features else "auto",
-                presets.EXPLORE_STEPS_PER_UPDATE,
-            )
+            values["input_code"], period = "auto", presets.EXPLORE_STEPS_PER_UPDATE
             if problem.extracts_features:
+                values["input_code"] = "centred" if problem.has_plain_cnn else "none"
                 values["batch_size"] = presets.EXPLORE_BATCH_IN_TORCH
             values["train_freq"] = max(round(period / problem.n_envs), 1)
             values["gradient_steps"] = max(round(problem.n_envs / period), 1)

@@ -113,6 +113,24 @@ class InputMeasure(Follower):
                     network.q_net.biases[0].mul_(1 if code.reading[0].any() else 10)
 
 
+class ImageMeasure(Stage):
+    """Gives each network's `MeanImages` the mean of replay, once: a later change would undo what it has learned."""
+
+    def __init__(self) -> None:
+        self.done = False
+
+    def align(self, buffer: Any) -> None:
+        self.done = False  # The networks may have been given other weights.
+
+    def before_draw(self, supplies: Supplies) -> None:
+        if not self.done:
+            centre, self.done = supplies.network.centre, True
+            if not centre.is_measured():
+                centre.measure(sample_of(supplies.buffer))
+            for network in supplies.networks:
+                network.centre.load_state_dict(centre.state_dict())
+
+
 class RewardUnits(Follower):
     """Learns Q in units in which a usual step pays 0 and the largest reward is `top`. The best policy is the same.
 

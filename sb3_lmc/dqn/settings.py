@@ -116,9 +116,10 @@ class NetworkSettings(PartSettings):
     layer_norm: bool = setting(False, flag, "Normalise each hidden layer before its activation.")
     input_code: str = setting(
         "none",
-        _words("none", "tiles", "auto"),
+        _words("none", "tiles", "auto", "centred"),
         'What is put in front of the network: "tiles", a fixed sparse code; "auto", an input for each category of each '
-        'coordinate, and real numbers scaled by their range; or "none".',
+        'coordinate, and real numbers scaled by their range; "centred", each image less the mean of the first ones; '
+        'or "none".',
     )
 
 

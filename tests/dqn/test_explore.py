@@ -12,10 +12,13 @@ from stable_baselines3.common.envs import FakeImageEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_lmc import LMCDQN, ULMCDQN, EpsilonDQN
+from sb3_lmc.buffers.batches import NEXT
 from sb3_lmc.common.checks import InputError
+from sb3_lmc.dqn.scaling import observations_at
 from sb3_lmc.exploration import Novelty
 from tests.dqn.envs import RandomEnv, StrictEnv
 
@@ -186,13 +189,30 @@ def test_boards_pixels_and_a_users_extractor_train_both_networks():
         explore(FakeImageEnv(screen_height=40, screen_width=40), "CnnPolicy", batch_size=4),
         explore(RandomEnv(), policy_kwargs={"features_extractor_class": Dense}),
     ]
-    assert [model.input_code for model in cases] == ["auto", "none", "none"]
+    assert [model.input_code for model in cases] == ["auto", "centred", "none"]
     for model in cases:
         policies = (model.policy, model._explorer.policy)
         before = [next(policy.q_net.parameters()).clone() for policy in policies]
         model.learn(96)
         changed = [not torch.equal(next(p.q_net.parameters()), old) for p, old in zip(policies, before, strict=True)]
         assert changed == [True, True]
+
+
+@pytest.mark.parametrize("in_dict", [False, True])
+def test_each_network_reads_images_less_the_mean_of_the_first_ones(in_dict):
+    env = FakeImageEnv(screen_height=40, screen_width=40, channel_first=True)
+    if in_dict:
+        space = gym.spaces.Dict({"view": env.observation_space, "lives": gym.spaces.Discrete(2)})
+        env = gym.wrappers.TransformObservation(env, lambda view: {"view": view, "lives": 1}, space)
+    model = explore(env, "MultiInputPolicy" if in_dict else "CnnPolicy", batch_size=4).learn(80)
+    stored = observations_at(model.replay_buffer, np.arange(80), NEXT)
+    images = stored["view"] if in_dict else stored
+    centred = torch.tensor((images - images[:48].mean(0)) * 8 / 255, dtype=torch.float32)
+    model.save("model")
+    for network in (ULMCDQN.load("model").q_net, model.q_net_target, model._explorer.policy.q_net):
+        inputs = {"view": centred, "lives": torch.tensor([[0.0, 1.0]] * 80)} if in_dict else centred
+        expected = network.features_extractor(inputs)
+        torch.testing.assert_close(network.features(obs_as_tensor(stored, "cpu")), expected)
 
 
 @pytest.mark.parametrize(
@@ -202,6 +222,7 @@ def test_boards_pixels_and_a_users_extractor_train_both_networks():
         (lambda: explore("CartPole-v1", novelty="rnd"), "instance of `Novelty`"),
         (lambda: explore("CartPole-v1", prioritized_replay=True, best_share=0.5), "best_share=0"),
         (lambda: explore("CartPole-v1").plan(min), "needs transitions"),
+        (lambda: explore("CartPole-v1", input_code="centred"), "is for images"),
         (lambda: explore("CartPole-v1").plan(3), "must be a function"),
         (
             lambda: explore(gym.wrappers.TransformObservation(RandomEnv(), lambda x: x * np.nan, None)).learn(48),
