@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sb3_lmc import LMCDQN, ULMCDQN
 from sb3_lmc.buffers.frame_lists import PackedFrames
 from sb3_lmc.dqn.passes import has_fast_bfloat16
-from sb3_lmc.envs.atari import AtariWrapper, RepeatingFrameStack
+from sb3_lmc.envs.atari import AtariWrapper
 from sb3_lmc.zoo.configs import packaged_config
 
 gym.register_envs(ale_py)
@@ -41,8 +41,12 @@ OURS = {"double_q": False, "loss": "huber", "inverse_temperature": 1e12, "bias_f
 EPISODES, EPISODE_STEPS = 40, 20
 
 
-def make_env(env_id: str, stack: type[VecFrameStack] = VecFrameStack) -> VecFrameStack:
-    return stack(make_vec_env(env_id, seed=0, wrapper_class=AtariWrapper), 4)
+# The packaged protocol's network.
+UNTRAINED = {"preset": "paper", "net_arch": [], "buffer_size": 100, "policy_kwargs": {"normalize_images": False}}
+
+
+def make_env(env_id: str) -> VecFrameStack:
+    return VecFrameStack(make_vec_env(env_id, seed=0, wrapper_class=AtariWrapper), 4)
 
 
 def in_a_process(device: str = "cpu") -> ProcessPoolExecutor:
@@ -180,11 +184,11 @@ def operators(options: argparse.Namespace) -> None:
         print(f"{cls.__name__:8}{count.calls} operator calls")
 
 
-def play_freeway(name: str, choose, stack: type[VecFrameStack] = VecFrameStack) -> float:
-    """Print the scores of five whole games, and the share of "up" in them. Return their mean."""
-    env, scores, ups = make_env(FREEWAY, stack), [], []
+def play_freeway(name: str, choose) -> float:
+    """Print the scores of ten whole games, and the share of "up" in them. Return their mean."""
+    env, scores, ups = make_env(FREEWAY), [], []
     observations = env.reset()
-    while len(scores) < 5:
+    while len(scores) < 10:
         actions = choose(observations)
         observations, _, _, (info,) = env.step(actions)
         ups.append(actions[0] == UP)
@@ -194,9 +198,12 @@ def play_freeway(name: str, choose, stack: type[VecFrameStack] = VecFrameStack) 
 
 
 def freeway(options: argparse.Namespace) -> None:
-    """The final models in some folders of `sb3-lmc train`. With none, the control: a chicken that never stops."""
+    """The final models in some folders of `sb3-lmc train`. With none, the controls."""
     if not options.runs:
         play_freeway("always up", lambda _: np.array([UP]))
+        for seed in range(3):
+            model = ULMCDQN("CnnPolicy", make_env(FREEWAY), seed=seed, **UNTRAINED)
+            play_freeway(f"untrained, seed {seed}", lambda frames, model=model: model.q_values(frames).argmax(1))
         return
     means = []
     for folder in options.runs:
@@ -206,8 +213,7 @@ def freeway(options: argparse.Namespace) -> None:
             values.append(model.q_values(observations)[0])
             return values[-1].argmax(keepdims=True)
 
-        repeats = RepeatingFrameStack.__name__ in Path(folder, FREEWAY, "config.yml").read_text(encoding="utf-8")
-        means.append(play_freeway(f"seed {model.seed}", choose, RepeatingFrameStack if repeats else VecFrameStack))
+        means.append(play_freeway(f"seed {model.seed}", choose))
         print(
             f"  Q by action: mean {np.mean(values, 0).round(3)}, deviation over the steps {np.std(values, 0).round(4)}"
         )

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.dqn import policies as sb3
 
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn import CnnPolicy, MultiInputPolicy
-from sb3_lmc.envs.atari import AtariWrapper, RepeatingFrameStack
+from sb3_lmc.envs.atari import AtariWrapper
 
 gym.register_envs(ale_py)
 IMAGE = spaces.Box(0, 255, (4, 40, 36), np.uint8)
@@ -99,22 +98,3 @@ def test_a_users_extractor_gets_contiguous_images():
 
     policy = CnnPolicy(IMAGE, spaces.Discrete(3), lambda _: 0.1, features_extractor_class=Viewing)
     assert policy.q_net(torch.zeros(2, *IMAGE.shape)).shape == (2, 3)
-
-
-@pytest.mark.parametrize("order", ["first", "last"])
-def test_repeating_stacks_are_gymnasiums(order):
-    def short(wrap=lambda env: env):
-        return make_vec_env(lambda: wrap(gym.make("CartPole-v1", max_episode_steps=12)), 2, seed=0)
-
-    ours = RepeatingFrameStack(short(), 3, order)
-    theirs = short(lambda env: gym.wrappers.FrameStackObservation(env, 3, padding_type="reset"))
-    np.testing.assert_array_equal(ours.reset(), theirs.reset().reshape(2, -1))
-    endings = []
-    for step in range(30):
-        (stacks, _, dones, infos), expected = (env.step(np.array([0, step % 2])) for env in (ours, theirs))
-        np.testing.assert_array_equal(stacks, expected[0].reshape(2, -1))
-        for env in np.flatnonzero(dones):
-            endings.append(dones.tolist())
-            last = expected[3][env]["terminal_observation"].ravel()
-            np.testing.assert_array_equal(infos[env]["terminal_observation"], last)
-    assert [True, False] in endings and [False, True] in endings
