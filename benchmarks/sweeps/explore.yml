@@ -40,7 +40,7 @@ envs:
     name: DoorKey-6x6, pixels
     wrappers: [minigrid.wrappers.RGBImgPartialObsWrapper, minigrid.wrappers.ImgObsWrapper]
     params: {<<: *eight, policy: CnnPolicy}
-    timesteps: 1e5
+    timesteps: 5e4
     solved_return: 0.9
   - {<<: *grid, name: "DoorKey, one env", params: {n_envs: 1}}
   # These took no part in the tuning.

@@ -13,6 +13,7 @@ agents:
   No idle cost: {algo: ulmcdqn, params: {<<: *explore, idle_cost: 0}}
   No advantage learning: {algo: ulmcdqn, params: {<<: *explore, advantage_learning: 0}}
   No best episodes: {algo: ulmcdqn, params: {<<: *explore, best_share: 0}}
+  No averaging: {algo: ulmcdqn, params: {<<: *explore, average_over: 0}}
   No Langevin noise: {algo: ulmcdqn, params: {<<: *explore, inverse_temperature: 1e30}}
   With Feel-Good: {algo: ulmcdqn, params: {<<: *explore, feel_good: 0.001}}
 seeds: 2

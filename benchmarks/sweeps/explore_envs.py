@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 
 import gymnasium as gym
-import minigrid  # noqa: F401  It registers its ids.
-import shimmy  # noqa: F401
+import minigrid.minigrid_env
+import shimmy  # noqa: F401  It registers its ids.
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnvWrapper
@@ -59,10 +59,11 @@ class Deployed(BaseCallback):
         file, env = io.BytesIO(), self.training_env
         self.model.save(file)
         model = type(self.model).load(file)
+        is_grid = isinstance(env.envs[0].unwrapped, minigrid.minigrid_env.MiniGridEnv)
         row = {"env": str(env.envs[0].env), "n_envs": env.num_envs, "seed": model.seed}
         for name, player in {"reloaded": model, "stateless": model.policy}.items():
             env.seed(10**6)
-            row[name] = float(evaluate_policy(player, env, 32)[0])
+            row[name] = float(evaluate_policy(player, env, 128 if is_grid else 32)[0])
         DEPLOYED.parent.mkdir(exist_ok=True)
         with DEPLOYED.open("a", encoding="utf-8") as lines:
             print(json.dumps(row), file=lines)

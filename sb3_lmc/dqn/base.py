@@ -333,6 +333,8 @@ class BaseDQN(DQN):
         except BaseException:
             self._waiting_checkpoints, self._torn, self._last_obs, self._acting_memories = None, True, None, None
             raise
+        finally:
+            self._trainer.pause()
         for path in waiting:
             checkpoint.write_checkpoint(self, path)
         self._trainer.check_progress(has_ended=True)
@@ -367,6 +369,7 @@ class BaseDQN(DQN):
         :param callback: Called at each step.
         :param train_freq: How many steps or episodes to collect.
         """
+        self._trainer.resume()
         self._trainer.follow_other_training()
         while self._waiting_checkpoints:
             checkpoint.write_checkpoint(self, self._waiting_checkpoints.pop(0))
@@ -408,6 +411,8 @@ class BaseDQN(DQN):
         """Make `gradient_steps` updates, each on `batch_size` transitions."""
         if self.num_timesteps >= self._refilled_at and gradient_steps > 0:
             self._trainer.train(gradient_steps, batch_size)
+        if self.num_timesteps >= self._total_timesteps and self._waiting_checkpoints is not None:
+            self._trainer.pause(averaged=True)  # here, so that callbacks see the mean when training ends
 
     def dump_logs(self) -> None:
         """Write the log, with the signs of whether the agent explores."""
@@ -511,6 +516,7 @@ class BaseDQN(DQN):
         settings = cls.recipe.implied_by(given, saved) | given
         model = super().load(source, env, device, custom_objects, print_system_info, force_reset, **settings)
         assembly.warn_of_unused(model, given)
+        model._trainer.pause()
         return model
 
     def get_parameters(self) -> dict[str, dict]:

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn import presets
+from sb3_lmc.dqn.averaging import WeightAverage
 from sb3_lmc.dqn.policies import Head
 from sb3_lmc.dqn.presets import Settings
 from sb3_lmc.dqn.rescaling import Rescaling
@@ -319,6 +320,8 @@ class LangevinRecipe(Recipe):
             stages["rescaling"] = Rescaling()
         if own.prior_scale:
             stages["prior"] = PriorStep(own.prior_rate, settings[LoopSettings].batch_size, seed, stages.get("pairs"))
+        if own.average_over:
+            stages["average"] = WeightAverage(own.average_over)
         return stages
 
 

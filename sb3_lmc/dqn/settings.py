@@ -217,6 +217,12 @@ class ChainSettings(PartSettings):
         "Take each step as if rewards and vector observations were of order 1. The network stays in the env's units. "
         "It pauses while a loss, hook, layer or optimizer of yours would see the change.",
     )
+    average_over: int = setting(
+        0,
+        partial(integer, at_least=0),
+        "If positive, a `learn` that runs to its end leaves in Q a running mean of its weights, over about this many "
+        "updates. Further training goes on from the newest weights.",
+    )
     n_chains: int = setting(1, _members, "How many networks train on the same batches. Their maximum explores.")
     units_per_action: bool = setting(False, flag, "Split each hidden layer among the actions.")
     prior_scale: float = setting(0.0, _size, "If positive, the deviation of a Gaussian prior on the first layer.")

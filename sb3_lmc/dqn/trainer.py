@@ -1,7 +1,7 @@
 """Makes updates: replay draws batches, the stages add to them, and the learner takes them."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from sb3_lmc.buffers import EpisodeReplayBuffer
 from sb3_lmc.buffers.batches import CURRENT, Batches, from_samples
 from sb3_lmc.common.checks import DivergenceError
 from sb3_lmc.dqn import assembly
+from sb3_lmc.dqn.averaging import WeightAverage
 from sb3_lmc.dqn.generators import global_seed
 from sb3_lmc.dqn.learners.binding import Binding
 from sb3_lmc.dqn.learners.reference import move_target
@@ -34,6 +35,7 @@ _OF_OUR_TRAINING = (
     "explore_share",
     "advantage_learning",
     "normalize_rewards",
+    "average_over",
 )
 
 
@@ -161,6 +163,15 @@ class Trainer:
             logger.record("train/loss", mean_loss)
             if self.wiring.chains.feel_good:
                 logger.record("train/feel_good", feel_good)
+
+    def pause(self, averaged: bool = False) -> None:
+        """The user gets the model. With `averaged`, `learn` has made its last update."""
+        if (average := self.wiring.stages.get("average")) is not None:
+            cast(WeightAverage, average).pause(self.model.q_net, averaged)
+
+    def resume(self) -> None:
+        if (average := self.wiring.stages.get("average")) is not None:
+            cast(WeightAverage, average).resume(self.model.q_net)
 
     def check_progress(self, has_ended: bool = False) -> None:
         """Warn if the agent is stuck. `has_ended` says that `learn` is about to return."""

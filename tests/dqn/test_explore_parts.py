@@ -127,6 +127,14 @@ def test_the_loop_breaker_has_no_limit_only_where_steps_pay_on_the_way(rewards, 
     assert (actor.best_slack() > 16) == lifted
 
 
+@pytest.mark.parametrize(("lead", "slack"), [(0.04, 0), (0.06, 16)])
+def test_slack_is_deployed_only_with_a_lead_of_a_standard_error(lead, slack):
+    actor = ExplorerActor(Fixed((0, 0), ExploreSettings()))
+    for key, mean in {0: 0.5, 16: 0.5 + lead}.items():
+        actor.returns[key].extend([mean - 0.2, mean + 0.2] * 8)  # 0.2 / sqrt(16) = 0.05
+    assert actor.best_slack() == slack
+
+
 def test_within_reach_is_what_a_rare_action_changes_locally():
     rng, actions = np.random.default_rng(0), np.arange(300) % 3
     then, works = np.zeros((300, 20)), np.arange(300) < 30

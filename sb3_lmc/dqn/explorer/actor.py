@@ -118,10 +118,16 @@ class ExplorerActor(Actor):
         return bool(self.guide.settings.loop_breaker and self.guide.aliased)
 
     def best_slack(self) -> int:
-        """The slack that has lately earned most."""
+        """The slack that has lately earned most. In doubt it is none: without ε, a loop costs more than in training."""
         if self.pays_midway and not self.returns[NO_LIMIT]:
             return NO_LIMIT
-        return max((*SLACKS, NO_LIMIT), key=lambda slack: np.mean(list(self.returns[slack])[-20:] or [-np.inf]))
+
+        def worth(slack: int) -> float:
+            if not (latest := list(self.returns[slack])[-_WINDOW // 2 :]):
+                return -np.inf
+            return float(np.mean(latest) - (slack > 0) * np.std(latest) / np.sqrt(len(latest)))
+
+        return max((*SLACKS, NO_LIMIT), key=worth)
 
     def exploit(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
         return self._choose(situation, memories, situation.values().mean(1), [self.best_slack()] * len(memories), 0.0)

@@ -1,0 +1,92 @@
+"""Between calls of `learn`, Q holds a mean of its latest weights, which acts better than any one of them."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from sb3_lmc.buffers.batches import Batches
+from sb3_lmc.dqn.policies import trainable
+from sb3_lmc.dqn.stages import Stage, Supplies
+from sb3_lmc.persistence.interrupts import uninterrupted
+
+Weights = dict[str, np.ndarray]
+_PERIOD = 16  # updates between the weights that enter the mean
+_LARGEST_SHARE = 1 / 40  # of all updates so far: a young network improves faster than it jitters
+
+
+def _read(network: Any) -> Weights:
+    return {name: weight.detach().cpu().numpy() for name, weight in trainable(network).items()}
+
+
+def _write(network: Any, weights: Weights) -> None:
+    with torch.no_grad():
+        for name, weight in trainable(network).items():
+            if name in weights:
+                weight.copy_(torch.as_tensor(weights[name]))
+
+
+def _checksums(network: Any) -> dict[str, int]:
+    return {name: zlib.crc32(weight.detach().cpu().numpy().tobytes()) for name, weight in network.named_parameters()}
+
+
+class WeightAverage(Stage):
+    """An exponential mean of Q's weights. Training never sees it: it goes on from the sampler's own weights.
+
+    :param span: The mean's age, in updates.
+    :ivar sampled: The sampler's weights, while Q holds the mean.
+    :ivar left: The checksums of Q as training left it, until it goes on.
+    """
+
+    def __init__(self, span: int) -> None:
+        self.span, self.updates, self.waited = span, 0, 0
+        self.mean: Weights = {}
+        self.sampled: Weights = {}
+        self.left: dict[str, int] | None = None
+
+    def _with(self, weights: Weights) -> Weights:
+        """The mean with the newest weights in it. A weight that it doesn't know is taken as it is."""
+        rate, mean = self.waited / min(self.span, self.updates * _LARGEST_SHARE), {}
+        for name, weight in weights.items():
+            old = self.mean.get(name)
+            if old is None or old.shape != weight.shape or rate >= 1:
+                mean[name] = weight.copy()
+            else:
+                mean[name] = new = np.subtract(weight, old, out=np.empty_like(weight))
+                new *= rate
+                new += old
+        return mean
+
+    def before_draw(self, supplies: Supplies) -> None:
+        self.resume(supplies.network)
+
+    def finish(self, batches: Batches, supplies: Supplies) -> None:
+        self.updates, self.waited = self.updates + len(batches.actions), self.waited + len(batches.actions)
+        if self.waited >= _PERIOD:
+            self.mean, self.waited = self._with(_read(supplies.network)), 0
+
+    @uninterrupted
+    def pause(self, network: Any, averaged: bool) -> None:
+        """Hand Q over to the user: with the mean in it, or as it is."""
+        if self.left is None:
+            if averaged and self.mean:
+                self.sampled = {name: weight.copy() for name, weight in _read(network).items()}
+                _write(network, self._with(self.sampled))
+            self.left = _checksums(network)
+
+    def resume(self, network: Any) -> None:
+        """Put the sampler's weights back. If the user has changed Q, start afresh from that."""
+        if self.left is not None:
+            self._take_back(network)
+
+    @uninterrupted
+    def _take_back(self, network: Any) -> None:
+        if self.left != _checksums(network):
+            self.mean, self.updates, self.waited = {}, 0, 0
+        elif self.sampled:
+            _write(network, self.sampled)
+        self.sampled, self.left = {}, None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "span"}
