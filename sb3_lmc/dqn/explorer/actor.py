@@ -1,5 +1,6 @@
 """The explore preset's actor: each episode is the explorer's or the task's, and neither repeats itself for ever."""
 
+import math
 from collections import deque
 from typing import Any, Protocol
 
@@ -124,8 +125,9 @@ class ExplorerActor(Actor):
 
         def worth(slack: int) -> float:
             if not (latest := list(self.returns[slack])[-_WINDOW // 2 :]):
-                return -np.inf
-            return float(np.mean(latest) - (slack > 0) * np.std(latest) / np.sqrt(len(latest)))
+                return -math.inf
+            mean = sum(latest) / len(latest)
+            return mean - (slack > 0) * math.dist(latest, [mean] * len(latest)) / len(latest)  # a standard error
 
         return max((*SLACKS, NO_LIMIT), key=worth)
 
