@@ -14,10 +14,16 @@ from sb3_lmc.persistence.interrupts import uninterrupted
 Weights = dict[str, np.ndarray]
 _PERIOD = 16  # updates between the weights that enter the mean
 _LARGEST_SHARE = 1 / 40  # of all updates so far: a young network improves faster than it jitters
+_GLANCED = 32  # about how many entries of each parameter are watched during `learn`
+
+
+def _array(weight: torch.Tensor) -> np.ndarray:
+    """NumPy has no bfloat16."""
+    return (weight.float() if weight.dtype == torch.bfloat16 else weight).numpy(force=True)
 
 
 def _read(network: Any) -> Weights:
-    return {name: weight.detach().cpu().numpy() for name, weight in trainable(network).items()}
+    return {name: _array(weight) for name, weight in trainable(network).items()}
 
 
 def _write(network: Any, weights: Weights) -> None:
@@ -28,15 +34,21 @@ def _write(network: Any, weights: Weights) -> None:
 
 
 def _checksums(network: Any) -> dict[str, int]:
-    return {name: zlib.crc32(weight.detach().cpu().numpy().tobytes()) for name, weight in network.named_parameters()}
+    return {name: zlib.crc32(_array(weight).tobytes()) for name, weight in network.named_parameters()}
+
+
+def _glance(network: Any) -> list[list[float]]:
+    """Entries from all over each parameter. Checksums would cost as much as an update."""
+    return [weight.detach().flatten()[:: weight.numel() // _GLANCED | 1].tolist() for weight in network.parameters()]
 
 
 class WeightAverage(Stage):
     """An exponential mean of Q's weights. Training never sees it: it goes on from the sampler's own weights.
 
-    :param span: The mean's age, in updates.
+    :param span: The mean's age, in updates. At 0 the stage only gives back the sampler's weights that it holds.
     :ivar sampled: The sampler's weights, while Q holds the mean.
     :ivar left: The checksums of Q as training left it, until it goes on.
+    :ivar seen: A glance at Q, while code of the user's may change it between two updates.
     """
 
     def __init__(self, span: int) -> None:
@@ -44,6 +56,7 @@ class WeightAverage(Stage):
         self.mean: Weights = {}
         self.sampled: Weights = {}
         self.left: dict[str, int] | None = None
+        self.seen: list[list[float]] | None = None
 
     def _with(self, weights: Weights) -> Weights:
         """The mean with the newest weights in it. A weight that it doesn't know is taken as it is."""
@@ -58,19 +71,30 @@ class WeightAverage(Stage):
                 new += old
         return mean
 
-    def before_draw(self, supplies: Supplies) -> None:
-        self.resume(supplies.network)
+    def _forget(self) -> None:
+        self.mean, self.updates, self.waited = {}, 0, 0
+
+    def watch(self, network: Any) -> None:
+        """Code of the user's may run before the next update."""
+        self.seen = _glance(network) if self.mean else None
+
+    def notice_changes(self, network: Any) -> None:
+        """Start afresh if Q has changed since `watch`."""
+        if self.seen is not None and self.seen != _glance(network):
+            self._forget()
+        self.seen = None
 
     def finish(self, batches: Batches, supplies: Supplies) -> None:
         self.updates, self.waited = self.updates + len(batches.actions), self.waited + len(batches.actions)
-        if self.waited >= _PERIOD:
+        if self.waited >= _PERIOD and self.span:
             self.mean, self.waited = self._with(_read(supplies.network)), 0
 
     @uninterrupted
     def pause(self, network: Any, averaged: bool) -> None:
         """Hand Q over to the user: with the mean in it, or as it is."""
-        if self.left is None:
-            if averaged and self.mean:
+        self.notice_changes(network)
+        if self.left is None and self.mean:
+            if averaged:
                 self.sampled = {name: weight.copy() for name, weight in _read(network).items()}
                 _write(network, self._with(self.sampled))
             self.left = _checksums(network)
@@ -83,10 +107,13 @@ class WeightAverage(Stage):
     @uninterrupted
     def _take_back(self, network: Any) -> None:
         if self.left != _checksums(network):
-            self.mean, self.updates, self.waited = {}, 0, 0
+            self._forget()
         elif self.sampled:
             _write(network, self.sampled)
+        if not self.span:
+            self._forget()
         self.sampled, self.left = {}, None
+        self.watch(network)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "span"}

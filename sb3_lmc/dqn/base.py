@@ -329,6 +329,8 @@ class BaseDQN(DQN):
         try:
             self._waiting_checkpoints = []
             listening(super().learn, steps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+            if not self.remaining_timesteps and self._stopped_rollout is None:
+                self._trainer.pause(averaged=True)  # A run may end without a call of `train`.
             waiting, self._waiting_checkpoints = self._waiting_checkpoints, None
         except BaseException:
             self._waiting_checkpoints, self._torn, self._last_obs, self._acting_memories = None, True, None, None
@@ -386,6 +388,7 @@ class BaseDQN(DQN):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """The actions for the envs, and their numbers for the buffer."""
+        self._trainer.resume()  # for a subclass with a `collect_rollouts` of its own
         numbers = acting.act(self, self.random_warmup and self.num_timesteps < learning_starts)
         return self._numbering.actions(numbers), numbers
 

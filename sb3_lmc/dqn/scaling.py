@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from sb3_lmc.buffers.batches import CURRENT, NEXT, Batches
-from sb3_lmc.dqn.codes import TYPICAL_ACTIVE
+from sb3_lmc.dqn.codes import TYPICAL_ACTIVE, MeanImages
 from sb3_lmc.dqn.stages import Stage, Supplies
 from sb3_lmc.exploration.observations import are_whole, parts
 
@@ -123,12 +123,17 @@ class ImageMeasure(Stage):
         self.done = False  # The networks may have been given other weights.
 
     def before_draw(self, supplies: Supplies) -> None:
-        if not self.done:
-            centre, self.done = supplies.network.centre, True
-            if not centre.is_measured():
-                centre.measure(sample_of(supplies.buffer))
-            for network in supplies.networks:
-                network.centre.load_state_dict(centre.state_dict())
+        centre = supplies.network.centre
+        if not centre.is_measured():
+            centre.measure(sample_of(supplies.buffer))
+        elif self.done:
+            return
+        self.done = True
+        for number, network in enumerate(supplies.networks):
+            for other in network.modules():  # A frozen prior network has one too.
+                # Q's target follows Q. W keeps the mean that it has learned with.
+                if isinstance(other, MeanImages) and (number < 2 or not other.is_measured()):
+                    other.load_state_dict(centre.state_dict())
 
 
 class RewardUnits(Follower):

@@ -143,6 +143,9 @@ class Trainer:
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
         model, binding = self.model, self.wiring.training_binding()
+        if (average := self._average()) is not None:
+            average.resume(model.q_net)
+            average.notice_changes(model.q_net)
         if callable(model._settings.flat.get("inverse_temperature")):
             self.wiring.configure_sampler()
         if self.wiring.sets_own_rate:
@@ -155,6 +158,8 @@ class Trainer:
             remaining -= count
             mean_loss += loss * count / gradient_steps
             feel_good += term * count / gradient_steps
+        if average is not None and (self.wiring.may_change or model._waiting_checkpoints is None):
+            average.watch(model.q_net)
         self.check_progress()
         if (logger := vars(model).get("_logger")) is not None:
             if not self.wiring.chains.bounded_step:
@@ -164,14 +169,17 @@ class Trainer:
             if self.wiring.chains.feel_good:
                 logger.record("train/feel_good", feel_good)
 
+    def _average(self) -> WeightAverage | None:
+        return cast("WeightAverage | None", self.wiring.stages.get("average"))
+
     def pause(self, averaged: bool = False) -> None:
         """The user gets the model. With `averaged`, `learn` has made its last update."""
-        if (average := self.wiring.stages.get("average")) is not None:
-            cast(WeightAverage, average).pause(self.model.q_net, averaged)
+        if (average := self._average()) is not None:
+            average.pause(self.model.q_net, averaged)
 
     def resume(self) -> None:
-        if (average := self.wiring.stages.get("average")) is not None:
-            cast(WeightAverage, average).resume(self.model.q_net)
+        if (average := self._average()) is not None:
+            average.resume(self.model.q_net)
 
     def check_progress(self, has_ended: bool = False) -> None:
         """Warn if the agent is stuck. `has_ended` says that `learn` is about to return."""
@@ -233,6 +241,7 @@ class Trainer:
         self.wiring.follow_settings()
         self.wiring.configure_sampler()
         left_out = [f"`{name}`" for name in _OF_OUR_TRAINING if getattr(model, name, False)]
+        left_out += ["the measures of `input_code`"] * ("inputs" in self.wiring.stages)
         left_out += ["`precision`"] * (model.precision != "float32")
         left_out += ["the members' separate targets"] * (head_of(model.q_net).members > 1)
         left_out += ["the layers' noise"] * ("noise" in self.wiring.stages)

@@ -15,6 +15,7 @@ from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn import assembly, replays, unwatched
 from sb3_lmc.dqn.acting import bypassed_actor, own_sampling, policy_chooses
 from sb3_lmc.dqn.actors import SampleActor
+from sb3_lmc.dqn.averaging import WeightAverage
 from sb3_lmc.dqn.collecting import read_masks
 from sb3_lmc.dqn.learners import Learner
 from sb3_lmc.dqn.learners.binding import Binding, check_training_memory
@@ -85,6 +86,8 @@ class Wiring:
         return {name: stage.state_dict() for name, stage in self.stages.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("average", {}).get("sampled"):  # Q holds a mean, even if `average_over` is now 0.
+            self.stages.setdefault("average", WeightAverage(0))
         for name in state.keys() & self.stages.keys():
             self.stages[name].load_state_dict(state[name])
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import FakeImageEnv
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -15,7 +16,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_lmc import LMCDQN, ULMCDQN, EpsilonDQN
+from sb3_lmc import LMCDQN, ULMCDQN, BootstrappedDQN, EpsilonDQN
 from sb3_lmc.buffers.batches import NEXT
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.scaling import observations_at
@@ -213,6 +214,34 @@ def test_each_network_reads_images_less_the_mean_of_the_first_ones(in_dict):
         inputs = {"view": centred, "lives": torch.tensor([[0.0, 1.0]] * 80)} if in_dict else centred
         expected = network.features_extractor(inputs)
         torch.testing.assert_close(network.features(obs_as_tensor(stored, "cpu")), expected)
+
+
+def test_a_mean_image_stays_with_the_weights_that_learned_with_it():
+    model = explore(FakeImageEnv(screen_height=36, screen_width=36), "CnnPolicy", batch_size=2)
+    fresh = {name: value.clone() for name, value in model.policy.state_dict().items()}
+    of_w = model.learn(48)._explorer.policy.q_net.centre.mean_0.clone()
+    model.set_parameters({"policy": fresh}, exact_match=False)  # Q's alone, and not yet measured
+    model.replay_buffer.reset()
+    model.learn(48)
+    mean = torch.tensor(observations_at(model.replay_buffer, np.arange(48), NEXT).mean(0), dtype=torch.float32)
+    torch.testing.assert_close(model.q_net_target.centre.mean_0, mean)
+    torch.testing.assert_close(model._explorer.policy.q_net.centre.mean_0, of_w)
+
+
+def test_a_prior_network_reads_centred_images_too():
+    env, sizes = FakeImageEnv(screen_height=36, screen_width=36), SMALL | {"batch_size": 2, "gradient_steps": 1}
+    model = BootstrappedDQN("CnnPolicy", env, input_code="centred", n_heads=2, **sizes).learn(48)
+    for network in (model.q_net, model.q_net_target):
+        torch.testing.assert_close(network.prior.centre.mean_0, model.q_net.centre.mean_0)
+
+
+def test_a_train_of_ones_own_is_told_that_it_measures_nothing():
+    class Own(EpsilonDQN):
+        def train(self, gradient_steps, batch_size=100):
+            DQN.train(self, gradient_steps, batch_size)
+
+    with pytest.warns(UserWarning, match="the measures of `input_code`"):
+        Own("MlpPolicy", "CartPole-v1", input_code="auto", **SMALL).learn(48)
 
 
 @pytest.mark.parametrize(
