@@ -30,7 +30,8 @@ def _encode(
     :param out: Room for one more number than `rows` has, whose start gets the (size, K) positions. The same for values.
     """
     positions, values = out
-    most, all_are_plain = 1, True
+    most: Any = 1
+    all_are_plain = True
     for i in range(size):  # no branches, so that it is vectorised
         count, plain = np.int32(width), np.int32(0)
         for d in range(width):
@@ -153,7 +154,7 @@ class MeanImages(nn.Module):
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
-        named = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+        named: dict[Any, spaces.Space] = space.spaces if isinstance(space, spaces.Dict) else {None: space}
         self.image_keys = [key for key, part in named.items() if is_image_space(part)]
         if not self.image_keys:
             raise InputError('`input_code="centred"` is for images, and these observations hold none. Use "none".')
