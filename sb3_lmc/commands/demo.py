@@ -1,6 +1,7 @@
 """`sb3-lmc demo`: a chain on which only deep exploration finds the reward."""
 
 import argparse
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from stable_baselines3.common.monitor import Monitor
 from sb3_lmc.commands import grid_demo
 from sb3_lmc.common.checks import InputError, integer
 from sb3_lmc.dqn import ULMCDQN, EpsilonDQN
+from sb3_lmc.dqn.watchdog import StuckWarning
 from sb3_lmc.persistence.files import atomic_write
 from sb3_lmc.persistence.generators import generators_kept
 
@@ -93,7 +95,8 @@ def _run(options: argparse.Namespace, seed: int) -> int:
     table = Table("Agent", "First optimal episode", "Final greedy return", title=title)
     untrained = score(ULMCDQN("MlpPolicy", make_env(), seed=seed, preset="deep"))
     returns, console = {}, Console()
-    with Progress(console=console) as progress:
+    # The baselines are meant to get stuck, and the table says so.
+    with Progress(console=console) as progress, warnings.catch_warnings(action="ignore", category=StuckWarning):
         for name, (algorithm, settings) in AGENTS.items():
             env = make_env()
             steps = EPISODES * env.get_wrapper_attr("horizon")
