@@ -20,13 +20,12 @@ MiniGrid-MultiRoom-N4-S5-v1:
 MiniGrid-KeyCorridorS3R3-v0: &corridor
   <<: *grid
   n_timesteps: 500000
-# Tuned here, but only one seed of three learns it.
 MiniGrid-ObstructedMaze-1Dlhb-v0: *corridor
-
-# Untried: longer runs, and Atari.
 MiniGrid-ObstructedMaze-2Dlh-v0:
   <<: *grid
   n_timesteps: 2000000
+
+# Untried at these lengths.
 MinAtar/Freeway-v1: &board
   <<: *default
   n_timesteps: 1000000

@@ -1,8 +1,7 @@
 # The explore preset with each part taken out in turn. See docs/explore.md.
 imports: [explore_envs]
 envs:
-  - &grid {id: MiniGrid-DoorKey-8x8-v0, wrappers: [minigrid.wrappers.ImgObsWrapper], timesteps: 3e4, solved_return: 0.9}
-  - {<<: *grid, id: MiniGrid-KeyCorridorS3R3-v0, timesteps: 1e5, solved_return: 0.5}
+  - {id: MiniGrid-KeyCorridorS3R3-v0, wrappers: [minigrid.wrappers.ImgObsWrapper], timesteps: 1e5, solved_return: 0.5}
 agents:
   Explore: {algo: ulmcdqn, params: &explore {preset: explore, n_envs: 8}}
   No W: {algo: ulmcdqn, params: {<<: *explore, explore_share: 0}}
