@@ -8,6 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor, nn
 
+from sb3_lmc.buffers.columns import parts_of
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.common.routines import Floats, Integers, routine
 from sb3_lmc.dqn.towers import SparseInput
@@ -154,7 +155,7 @@ class MeanImages(nn.Module):
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
-        named: dict[Any, spaces.Space] = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+        named = parts_of(space)
         self.image_keys = [key for key, part in named.items() if is_image_space(part)]
         if not self.image_keys:
             raise InputError('`input_code="centred"` is for images, and these observations hold none. Use "none".')
