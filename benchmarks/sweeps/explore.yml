@@ -36,14 +36,12 @@ envs:
   - {<<: *swing, kwargs: {height_threshold: 0.25, x_reward_threshold: 0.75}}
   - {<<: *grid, id: MiniGrid-ObstructedMaze-2Dlh-v0, timesteps: 1e6, solved_return: 0.8}
   - {<<: *grid, id: MiniGrid-MultiRoom-N4-S5-v0, timesteps: 1e5, solved_return: 0.5}
-  - &pixels
-    id: MiniGrid-DoorKey-6x6-v0
+  - id: MiniGrid-DoorKey-6x6-v0
     name: DoorKey-6x6, pixels
     wrappers: [minigrid.wrappers.RGBImgPartialObsWrapper, minigrid.wrappers.ImgObsWrapper]
     params: {<<: *eight, policy: CnnPolicy}
-    timesteps: 5e4
+    timesteps: 1e5
     solved_return: 0.9
-  - {<<: *pixels, name: "DoorKey-6x6, pixels, longer", timesteps: 1e5, params: {<<: *eight, policy: CnnPolicy, average_over: 0}}
   - {<<: *grid, name: "DoorKey, one env", params: {n_envs: 1}}
   # These took no part in the tuning.
   - {<<: *grid, id: MiniGrid-BlockedUnlockPickup-v0, timesteps: 2e5, solved_return: 0.8}

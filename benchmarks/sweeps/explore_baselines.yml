@@ -4,7 +4,7 @@ envs:
   - &grid {id: MiniGrid-DoorKey-8x8-v0, wrappers: [minigrid.wrappers.ImgObsWrapper], timesteps: 1e5, solved_return: 0.9}
   - {<<: *grid, id: MiniGrid-KeyCorridorS3R3-v0, timesteps: 5e5, solved_return: 0.85}
 agents:
-  Explore: {algo: ulmcdqn, params: {preset: explore, n_envs: 8}}
+  Explore: {algo: ulmcdqn, params: {preset: explore, n_envs: 8, callback: explore_envs.Deployed}}
   Epsilon-greedy, same network:
     algo: epsilon_dqn
     params:
@@ -20,5 +20,5 @@ agents:
        batch_size: 64, gae_lambda: 0.95, gamma: 0.99, n_epochs: 10, ent_coef: 0, learning_rate: 2.5e-4, clip_range: 0.2}
   PPO with a count bonus: {algo: ppo, params: {<<: *ppo, vec_env_wrapper: explore_envs.CountBonus}}
 seeds: 3
-eval_freq: 1e9  # only the final model is evaluated
-n_eval_episodes: 32
+eval_freq: 2e4
+n_eval_episodes: 16

@@ -52,6 +52,10 @@ class CountBonus(VecEnvWrapper):
 class Deployed(BaseCallback):
     """Saves and loads the final model, and scores it on fresh layouts: with `state`, and without as an export is."""
 
+    def __init__(self, agent="Explore"):
+        super().__init__()
+        self.agent = agent
+
     def _on_step(self):
         return True
 
@@ -60,7 +64,7 @@ class Deployed(BaseCallback):
         self.model.save(file)
         model = type(self.model).load(file)
         is_grid = isinstance(env.envs[0].unwrapped, minigrid.minigrid_env.MiniGridEnv)
-        row = {"env": str(env.envs[0].env), "n_envs": env.num_envs, "seed": model.seed}
+        row = {"env": str(env.envs[0].env), "n_envs": env.num_envs, "seed": model.seed, "agent": self.agent}
         for name, player in {"reloaded": model, "stateless": model.policy}.items():
             env.seed(10**6)
             row[name] = float(evaluate_policy(player, env, 128 if is_grid else 32)[0])

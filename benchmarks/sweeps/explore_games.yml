@@ -12,6 +12,6 @@ agents:
        loss: mse, n_steps: 5, batch_size: 128, train_freq: 2, learning_rate: 5e-4, learning_starts: 1000,
        buffer_size: 300000, target_update_gradient_steps: 100}
 seeds: 2
-timesteps: 5e5
+timesteps: 1e6
 eval_freq: 1e9  # only the final model is evaluated
-n_eval_episodes: 16
+n_eval_episodes: 32

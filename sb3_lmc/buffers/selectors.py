@@ -216,11 +216,11 @@ class BestEpisodesSelector(Selector):
 
     def choose(self, rng: np.random.Generator, filled: int, shape: tuple[int, int]) -> np.ndarray:
         """Uniform slots, of which the first in each batch give way to the best episodes'."""
-        if self.first_returns and self.draws % self.REFRESH == 0:
+        if self.first_returns and self.draws % self.REFRESH < shape[0]:
             typical = sorted(self.first_returns)[(len(self.first_returns) - 1) // 2]
             typical = max(typical, 0) if self.highest > 0 else typical
             self.pool = np.flatnonzero(self.returns[:filled] > typical + 0.1 * (self.highest - typical))
-        self.draws += 1
+        self.draws += shape[0]
         slots, count = super().choose(rng, filled, shape), round(self.settings["share"] * shape[1])
         if len(self.pool):
             slots[:, :count] = self.pool[(rng.random((shape[0], count)) * len(self.pool)).astype(int)]

@@ -152,6 +152,7 @@ EXPLORE: Settings = {
 LMC_EXPLORE: Settings = {"learning_rate": 5e-7}
 ULMC_EXPLORE: Settings = {"learning_rate": 5e-4, "friction": 1000.0}
 EXPLORE_STEPS_PER_UPDATE = 16
+EXPLORE_UPDATES_TOGETHER = 4  # They share the cost of drawing from replay, which is as much as a compiled update's.
 EXPLORE_BATCH_IN_TORCH = 32  # A features extractor learns more from a second of small batches than of large ones.
 
 

@@ -243,8 +243,11 @@ class LangevinRecipe(Recipe):
             if problem.extracts_features:
                 values["input_code"] = "centred" if problem.has_plain_cnn else "none"
                 values["batch_size"] = presets.EXPLORE_BATCH_IN_TORCH
-            values["train_freq"] = max(round(period / problem.n_envs), 1)
-            values["gradient_steps"] = max(round(problem.n_envs / period), 1)
+            # A user who gives one of the two means it for single updates, as in SB3.
+            apart = problem.extracts_features or "train_freq" in given or "gradient_steps" in given
+            together = 1 if apart else presets.EXPLORE_UPDATES_TOGETHER
+            values["train_freq"] = max(round(together * period / problem.n_envs), 1)
+            values["gradient_steps"] = max(round(values["train_freq"] * problem.n_envs / period), 1)
             if "exploration_final_eps" in given:
                 values["exploration_initial_eps"] = given["exploration_final_eps"]
         if not problem.draws_slots:

@@ -24,7 +24,7 @@ from sb3_lmc.exploration.observations import are_discrete, as_rows, hashes
 
 # News moves one step back for each copy of W's target. A table can take far more copies than other inputs.
 _TARGET_PERIOD, _TABULAR_PERIOD = 100, 10
-# The rates of the running means: of the bonus and of Q's scale, and of the marks.
+# The running means' rates for each update: of the bonus and of Q's scale, and of the marks.
 _SLOW, _FAST = 0.001, 0.01
 _SMALLEST_SCALE = 1e-3
 _FOR_CODES = ("loop_breaker", "novelty_weight", "idle_cost", "discovery_bonus", "first_tries")
@@ -146,7 +146,7 @@ class Explorer(Follower):
             return
         trail, weights = buffer.trail(batches.slots, buffer.n_steps, buffer.gamma)
         marks = np.sqrt(np.maximum(buffer.marks.take(trail), 0))  # or discoveries would drown the plain new views
-        rate = _FAST if self.mean_square else 1
+        rate = min(_FAST * len(batches.slots), 1) if self.mean_square else 1
         self.mean_mark += rate * (_mean(marks[0]) - self.mean_mark)
         self.mean_square += rate * (_mean(np.square(marks[0])) - self.mean_square)
         deviation = math.sqrt(max(self.mean_square - self.mean_mark**2, 1e-4))
@@ -159,11 +159,10 @@ class Explorer(Follower):
             for largest in np.abs(batches.returns + batches.discounts * batches.futures).max(1).tolist():
                 self.task_scale = max(self.task_scale + _SLOW * (largest - self.task_scale), _SMALLEST_SCALE)
         if self.policy is not None and self.settings.explore_share > 0:
-            for _ in batches.actions:
-                self._update(batches.actions.shape[1], supplies)
+            self._update(*batches.actions.shape, supplies)
 
     def bonus_batch(self, slots: np.ndarray, buffer: Any) -> Batches:
-        """W's batch at (1, B) slots."""
+        """W's batches at (G, B) slots."""
         settings, gamma = self.settings, self.settings.explorer_gamma
         # Where views are aliased, a flatter bonus and longer returns find more. Elsewhere they lose deep rewards.
         power, steps = (
@@ -183,7 +182,8 @@ class Explorer(Follower):
                     f"{type(self.novelty).__name__}.bonus must give one finite number, 0 or more, for each row."
                 )
             bonuses.put(wanted, bonuses.take(wanted) * found**power)
-        self.mean_bonus += max(_SLOW, 1 / (self.updates + 1)) * (_mean(bonuses[0]) - self.mean_bonus)
+        rate = min(len(slots) * max(_SLOW, 1 / (self.updates + len(slots))), 1)
+        self.mean_bonus += rate * (_mean(bonuses[0]) - self.mean_bonus)
         batches = buffer.gather(slots, None, n_steps=steps, gamma=gamma)
         batches.returns = (bonuses * weights).sum(0) * ((1 - gamma) / (self.mean_bonus or 1))
         # At a termination W goes on as from a typical state, so that ending an episode is neither feared nor sought.
@@ -193,16 +193,16 @@ class Explorer(Follower):
         batches.futures = np.zeros(slots.shape, np.float32)
         return batches
 
-    def _update(self, batch_size: int, supplies: Supplies) -> None:
+    def _update(self, count: int, batch_size: int, supplies: Supplies) -> None:
         buffer, learner = supplies.buffer, self.learner(supplies.compiled)
         if self.is_tabular():
             # The edge of what is known is a few transitions among all, which a uniform draw would seldom reach.
             if buffer.pairs is None:
                 buffer.index_pairs(buffer.even, True)
-            slots = buffer.pairs.draw(supplies.rng, batch_size)
+            slots = buffer.pairs.draw(supplies.rng, count * batch_size)
         else:
-            slots = supplies.rng.integers(buffer.size() * buffer.n_envs, size=batch_size)
-        batches = self.bonus_batch(slots[None], buffer)
+            slots = supplies.rng.integers(buffer.size() * buffer.n_envs, size=count * batch_size)
+        batches = self.bonus_batch(slots.reshape(count, batch_size), buffer)
         period = _TABULAR_PERIOD if self.is_tabular() else _TARGET_PERIOD
         rule = UpdateRule(0.0, False, True, math.inf, False, False, period, 1.0, self.updates)
         self.policy.optimizer.param_groups[0]["lr"] = self.settings.explorer_learning_rate
@@ -214,7 +214,7 @@ class Explorer(Follower):
         if not loss < math.inf:
             raise DivergenceError("The explorer's loss is no longer finite. Lower `explorer_learning_rate`.")
         assert batches.futures is not None
-        self.updates, self.mean_future = self.updates + 1, _mean(batches.futures) * self.discrete
+        self.updates, self.mean_future = self.updates + count, _mean(batches.futures) * self.discrete
 
     def statistics(self) -> dict[str, float]:
         found = {
