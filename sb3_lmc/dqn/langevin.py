@@ -123,6 +123,7 @@ class LMCDQN(BaseDQN):
         idle_cost: float | None = None,
         discovery_bonus: float | None = None,
         first_tries: int | None = None,
+        step_back: float | None = None,
         average_over: int | None = None,
         **unknown: Never,
     ) -> None:
@@ -232,6 +233,7 @@ class ULMCDQN(BaseDQN):
         idle_cost: float | None = None,
         discovery_bonus: float | None = None,
         first_tries: int | None = None,
+        step_back: float | None = None,
         average_over: int | None = None,
         friction: float | None = None,
         noise_on: str | None = None,

@@ -141,6 +141,7 @@ EXPLORE: Settings = {
     "loop_breaker": 0.5,
     "novelty_weight": 0.01,
     "idle_cost": 0.03,
+    "step_back": 0.9,
     "average_over": 500,
     # With the step sizes below, the drift is Adam's at 5e-4, and each update adds noise of variance 1e-7.
     "bias_factor": 1000.0,

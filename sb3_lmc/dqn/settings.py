@@ -296,6 +296,12 @@ class ExploreSettings(PartSettings):
         "How often the explorer tries each action with the same things within reach, before it trusts W. From an "
         "observation that is an index, it tries each once.",
     )
+    step_back: float = setting(
+        0.0,
+        _share,
+        "In a game whose boards seldom recur and in which the explorer mostly scores, the share of its odds of playing "
+        "an episode that it gives up. Above 0, the loop breaker rests there too.",
+    )
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ class Watchdog:
             self._say(
                 "dead",
                 "The Q network has died: it gives the same values for every observation. Lower `learning_rate`, or "
-                "set `layer_norm=True`.",
+                "set `layer_norm=True` if it is off.",
             )
         if searches and self.looked_at < _LONG_SEARCH:
             return

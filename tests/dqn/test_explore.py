@@ -53,12 +53,13 @@ def test_raw_minigrid_is_learned_as_written_and_the_log_shows_both_roles():
 
 
 def test_it_finds_a_deep_reward_that_the_same_network_misses_without_w():
-    def score(**settings):
+    def score(seed, **settings):
         env = make_vec_env("sb3_lmc/DeepSea-v0", 4, env_kwargs={"size": 12})
-        model = LMCDQN("MlpPolicy", env, preset="explore", net_arch=[64, 64], learning_starts=200, seed=0, **settings)
-        return evaluate_policy(model.learn(16_000), env, 4)[0]
+        settings |= {"net_arch": [64, 64], "learning_starts": 200, "seed": seed}
+        return evaluate_policy(LMCDQN("MlpPolicy", env, preset="explore", **settings).learn(16_000), env, 4)[0]
 
-    assert score() > 0.9 > 0.1 > score(explore_share=0)
+    assert np.median([score(seed) for seed in range(3)]) > 0.9
+    assert np.median([score(seed, explore_share=0) for seed in range(3)]) < 0.1
 
 
 ENVS = {"grid": room, "masked": lambda: make_vec_env(StrictEnv, 2), "index": lambda: gym.make("FrozenLake-v1")}
@@ -136,6 +137,51 @@ class Signals(gym.Env):
         return np.array([self.shown, 1]), reward, False, False, {}
 
 
+def test_on_codes_too_no_action_depends_on_whether_steps_pay():
+    def actions(scale):
+        env = gym.wrappers.TransformReward(gym.wrappers.TimeLimit(Signals(), 20), lambda reward: scale * reward)
+        return explore(env, explore_share=1, task_weight=0, buffer_size=400).learn(400).replay_buffer.actions
+
+    np.testing.assert_array_equal(actions(1), actions(0))
+
+
+class Lottery(Signals):
+    """Every step pays, and shows six random digits."""
+
+    observation_space = gym.spaces.MultiDiscrete([10] * 6)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        return self.np_random.integers(10, size=6), 1.0, False, False, {}
+
+
+@pytest.mark.parametrize(("game", "share"), [(Lottery, 1 / 11), (Signals, 0.5)])
+def test_the_data_show_whether_boards_recur_and_a_saved_model_remembers(game, share):
+    explore(gym.wrappers.TimeLimit(game(), 10)).learn(200).save("model")
+    model = ULMCDQN.load("model", gym.wrappers.TimeLimit(game(), 10))
+    model.set_logger(configure(".", ["csv"]))
+    model.learn(10, log_interval=1, reset_num_timesteps=False)
+    assert pd.read_csv("progress.csv")["rollout/explorer_share"].iloc[-1] == pytest.approx(share)
+
+
+@pytest.mark.parametrize(
+    ("n_envs", "given", "schedule"),
+    [
+        (1, {}, (64, 4)),
+        (8, {}, (8, 4)),
+        (128, {}, (1, 8)),
+        (8, {"train_freq": 4}, (4, 1)),
+        (8, {"gradient_steps": 3}, (2, 3)),
+    ],
+)
+def test_updates_come_four_at_a_time_unless_the_user_sets_the_schedule(n_envs, given, schedule):
+    model = explore(make_vec_env("CartPole-v1", n_envs), **given)
+    assert (model.train_freq.frequency, model.gradient_steps) == schedule
+
+
 def test_the_loop_breaker_spares_a_loop_that_pays():
     env = make_vec_env(lambda: gym.wrappers.TimeLimit(Signals(), 60), 4)
     model = explore(env, gamma=0.5, n_steps=1).learn(2400)
@@ -166,13 +212,13 @@ class Rightwards(Novelty):
 
 
 def test_a_users_novelty_leads_the_explorer_and_is_saved():
-    settings = {"explore_share": 1, "task_weight": 0, "learning_starts": 400, "buffer_size": 4000, "batch_size": 64}
-    model = explore("MountainCar-v0", novelty=Rightwards(), explorer_gamma=0.5, **settings).learn(4000)
-    assert model.novelty.seen == 4000 + 20  # each episode's first observation too
+    settings = {"explore_share": 1, "task_weight": 0, "learning_starts": 400, "buffer_size": 4032, "batch_size": 64}
+    model = explore("MountainCar-v0", novelty=Rightwards(), explorer_gamma=0.5, **settings).learn(4032)
+    assert model.novelty.seen == 4032 + 21  # each episode's first observation too
     speeds, actions = model.replay_buffer.observations[2000:, 0, 1], model.replay_buffer.actions[2000:, 0, 0]
     assert (actions[np.abs(speeds) < 0.002] == 2).mean() > 0.6
     model.save("model")
-    assert ULMCDQN.load("model").novelty.seen == 4020
+    assert ULMCDQN.load("model").novelty.seen == 4053
 
 
 class Dense(BaseFeaturesExtractor):

@@ -127,6 +127,32 @@ def test_the_loop_breaker_has_no_limit_only_where_steps_pay_on_the_way(rewards, 
     assert (actor.best_slack() > 16) == lifted
 
 
+@pytest.mark.parametrize(
+    ("settings", "ever_new", "games", "share"),
+    [
+        ({}, True, [(1, 0), (1, 0), (0, 0)], 1 / 11),  # The odds go from 1 : 1 to 0.1 : 1.
+        ({"explore_share": 0.8, "step_back": 0.5}, True, [(1, 0)], 2 / 3),
+        ({}, True, [(1, 0), (0, 0)], 0.5),
+        ({}, True, [(0, 1)], 0.5),
+        ({}, False, [(1, 0)], 0.5),
+        ({"step_back": 0}, True, [(1, 0)], 0.5),
+        ({"explore_share": 1, "step_back": 1}, True, [(1, 0)], 1),
+    ],
+)
+def test_the_explorer_steps_back_only_where_it_scores_on_boards_that_seldom_recur(settings, ever_new, games, share):
+    settings = ExploreSettings(**{"explore_share": 0.5, "step_back": 0.9} | settings)
+    actor = ExplorerActor(Fixed((0, 0), settings, ever_new=ever_new))
+    situation = Situation(np.ones((1, 2)), None, 2, None, 0.0, np.random.default_rng(0))
+    for rewards in games:
+        actor.recall(situation, [True])[0]["explores"] = True
+        for reward, done in zip(rewards, (False, True), strict=True):
+            actor.observe(np.array([reward]), np.array([done]))
+    episodes = [actor.begin_episode(situation) for _ in range(1000)]
+    assert actor.statistics()["rollout/explorer_share"] == pytest.approx(share)
+    assert np.mean([episode["explores"] for episode in episodes]) == pytest.approx(share, abs=0.04)
+    assert all(episode["slack"] > 16 for episode in episodes) == (share < settings.explore_share)
+
+
 @pytest.mark.parametrize(("lead", "slack"), [(0.04, 0), (0.06, 16)])
 def test_slack_is_deployed_only_with_a_lead_of_a_standard_error(lead, slack):
     actor = ExplorerActor(Fixed((0, 0), ExploreSettings()))
@@ -184,6 +210,7 @@ class Fixed:
     row: tuple
     settings: ExploreSettings = None
     wanted: int = 0
+    ever_new: bool = False
     aliased = True
 
     def values(self, observations):

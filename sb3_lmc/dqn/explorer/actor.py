@@ -27,6 +27,7 @@ class Guide(Protocol):
 
     settings: ExploreSettings
     aliased: bool
+    ever_new: bool
 
     def task_weight(self) -> float: ...
 
@@ -53,11 +54,28 @@ class ExplorerActor(Actor):
         self.pays_midway = False
         self.step_reward: float | None = None
 
+    def steps_back(self) -> bool:
+        """Whether this is a game whose boards seldom recur, and in which most of the explorer's own episodes score.
+
+        Counts can't tell such boards apart and rewards are not rare, so Q learns more from episodes of its own. A board
+        that does recur is one in which nothing moved for a step, and is no loop.
+        """
+        settings, returns = self.guide.settings, self.returns["explorer"]
+        may = settings.step_back > 0 and settings.explore_share < 1 and self.guide.ever_new and self.pays_midway
+        return may and 2 * sum(earned > 0 for earned in returns) > len(returns)
+
+    def share(self) -> float:
+        """The chance that an episode is the explorer's."""
+        settings = self.guide.settings
+        given_up = settings.step_back * settings.explore_share * self.steps_back()
+        return (settings.explore_share - given_up) / (1 - given_up)
+
     def begin_episode(self, situation: Situation) -> Memory:
-        role, share = situation.rng.random(2).tolist()
-        explores = role < self.guide.settings.explore_share
-        slack = NO_LIMIT if self.pays_midway and share >= 0.75 else SLACKS[int(share * len(SLACKS))]
-        return {"explores": explores, "slack": slack, "tries": {}, "earned": 0.0, "steps": 0}
+        role, draw = situation.rng.random(2).tolist()
+        is_reward_free = self.guide.settings.explore_share == 1 and not self.guide.settings.task_weight
+        may_loop = self.steps_back() or (self.pays_midway and draw >= 0.75 and not is_reward_free)
+        slack = NO_LIMIT if may_loop else SLACKS[int(draw * len(SLACKS))]
+        return {"explores": role < self.share(), "slack": slack, "tries": {}, "earned": 0.0, "steps": 0}
 
     def scores(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
         scores, guide = super().scores(situation, memories), self.guide
@@ -120,7 +138,7 @@ class ExplorerActor(Actor):
 
     def best_slack(self) -> int:
         """The slack that has lately earned most. In doubt it is none: without ε, a loop costs more than in training."""
-        if self.pays_midway and not self.returns[NO_LIMIT]:
+        if self.steps_back() or (self.pays_midway and not self.returns[NO_LIMIT]):
             return NO_LIMIT
 
         def worth(slack: int) -> float:
@@ -157,7 +175,7 @@ class ExplorerActor(Actor):
             "task": [r for slack in slacks for r in list(self.returns[slack])[-_WINDOW // 2 :]],
         }
         found = {f"rollout/ep_rew_mean_{role}": float(np.mean(returns)) for role, returns in roles.items() if returns}
-        return found | {"rollout/explorer_share": self.guide.settings.explore_share}
+        return found | {"rollout/explorer_share": self.share()}
 
     def state_dict(self) -> dict[str, Any]:
         used = np.flatnonzero(self.tried)

@@ -20,14 +20,14 @@ from sb3_lmc.dqn.settings import ExploreSettings
 from sb3_lmc.dqn.stages import Supplies
 from sb3_lmc.dqn.update_rule import UpdateRule
 from sb3_lmc.exploration import MEASURES, Novelty
-from sb3_lmc.exploration.observations import are_discrete, as_rows, hashes
+from sb3_lmc.exploration.observations import are_discrete, as_rows, hashes, recur
 
 # News moves one step back for each copy of W's target. A table can take far more copies than other inputs.
 _TARGET_PERIOD, _TABULAR_PERIOD = 100, 10
 # The running means' rates for each update: of the bonus and of Q's scale, and of the marks.
 _SLOW, _FAST = 0.001, 0.01
 _SMALLEST_SCALE = 1e-3
-_FOR_CODES = ("loop_breaker", "novelty_weight", "idle_cost", "discovery_bonus", "first_tries")
+_FOR_CODES = ("loop_breaker", "novelty_weight", "idle_cost", "discovery_bonus", "first_tries", "step_back")
 
 
 def _mean(values: np.ndarray) -> float:
@@ -41,6 +41,7 @@ class Explorer(Follower):
     :param policy: W's networks and optimizer, or None if no episode is the explorer's.
     :ivar discrete: Whether observations recur exactly, so that the marks mean something.
     :ivar aliased: Whether they are also more than an index, and so may hide where the agent is.
+    :ivar ever_new: Whether they are such vectors of codes, but most in the replay are there only once.
     :ivar task_scale: The size of Q's targets.
     """
 
@@ -49,7 +50,7 @@ class Explorer(Follower):
         self.settings, self.policy, self.marks = settings, policy, Marks(n_actions)
         given = settings.novelty
         self.novelty: Novelty = MEASURES[given](seed) if isinstance(given, str) else given
-        self.discrete = self.aliased = self.has_gained = False
+        self.discrete = self.aliased = self.ever_new = self.has_gained = False
         self.updates, self.first_reward_step = 0, -1
         self.task_scale, self.mean_bonus, self.mean_future, self.mean_mark, self.mean_square = 1.0, 0.0, 0.0, 0.0, 0.0
         self.bound: tuple[bool, Learner] | None = None
@@ -88,6 +89,7 @@ class Explorer(Follower):
             sample = observations_at(buffer, sampled, NEXT)
             self.discrete = are_discrete(sample)
             self.aliased = self.discrete and bool(np.count_nonzero(as_rows(sample), 1).max() > 1)
+            self.ever_new = self.aliased and not recur(sample)
             if self.aliased:
                 now = observations_at(buffer, sampled, CURRENT)
                 self.marks.reach = within_reach(now, sample, buffer.actions.take(sampled))
