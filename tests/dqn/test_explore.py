@@ -214,11 +214,12 @@ class Rightwards(Novelty):
 def test_a_users_novelty_leads_the_explorer_and_is_saved():
     settings = {"explore_share": 1, "task_weight": 0, "learning_starts": 400, "buffer_size": 4032, "batch_size": 64}
     model = explore("MountainCar-v0", novelty=Rightwards(), explorer_gamma=0.5, **settings).learn(4032)
-    assert model.novelty.seen == 4032 + 21  # each episode's first observation too
+    episodes = 1 + model.replay_buffer.dones[:-1].sum()
+    assert model.novelty.seen == 4032 + episodes  # each episode's first observation too
     speeds, actions = model.replay_buffer.observations[2000:, 0, 1], model.replay_buffer.actions[2000:, 0, 0]
     assert (actions[np.abs(speeds) < 0.002] == 2).mean() > 0.6
     model.save("model")
-    assert ULMCDQN.load("model").novelty.seen == 4053
+    assert ULMCDQN.load("model").novelty.seen == 4032 + episodes
 
 
 class Dense(BaseFeaturesExtractor):
