@@ -66,6 +66,8 @@ def predict(
         raise InputError("`predict` got the tuple that a Gymnasium env's `reset` returns. Pass only its observation.")
     wiring, numbering, memories = model._wiring, model._numbering, model._acting_memories
     wiring.follow_aliases()
+    if model._explorer is not None:  # Its settings act here, and a deployed model has no next update to wait for.
+        wiring.follow_settings()
     model.policy.set_training_mode(False)
     tensors, batched = model.policy.obs_to_tensor(observation)
     if isinstance(tensors, dict):

@@ -263,6 +263,8 @@ class LangevinRecipe(Recipe):
             names = tuple(fields_of([ExploreSettings]).keys() - set(_OF_THE_EXPLORER))
             names = tuple(name for name in names if name != "discovery_bonus" or not values["novelty_weight"])
             found.append(Unused(tuple(sorted(names)), "No episode is the explorer's", "Raise `explore_share`"))
+        if values["explore_share"] == 1:
+            found.append(Unused(("step_back",), "The explorer plays every episode", "Lower `explore_share`"))
         if explores(values) and values["resample"] == "episode":
             found.append(Unused(("resample",), "The explorer acts with the newest weights", 'Set `resample="step"`'))
         if values["solve_cycles"] and not _is_table(values):

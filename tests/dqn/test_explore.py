@@ -139,8 +139,9 @@ class Signals(gym.Env):
 
 def test_on_codes_too_no_action_depends_on_whether_steps_pay():
     def actions(scale):
-        env = gym.wrappers.TransformReward(gym.wrappers.TimeLimit(Signals(), 20), lambda reward: scale * reward)
-        return explore(env, explore_share=1, task_weight=0, buffer_size=400).learn(400).replay_buffer.actions
+        # An episode must be long enough to use up a slack of 16.
+        env = gym.wrappers.TransformReward(gym.wrappers.TimeLimit(Signals(), 64), lambda reward: scale * reward)
+        return explore(env, explore_share=1, task_weight=0, buffer_size=960).learn(960).replay_buffer.actions
 
     np.testing.assert_array_equal(actions(1), actions(0))
 
@@ -190,9 +191,36 @@ def test_the_loop_breaker_spares_a_loop_that_pays():
     assert evaluate_policy(ULMCDQN.load("model"), env, 4)[0] == 60
 
 
+def test_predict_follows_a_loop_breaker_that_is_assigned_after_training():
+    model = explore(gym.wrappers.TimeLimit(Signals(), 20)).learn(64).plan(lambda obs, action, _: action == obs[0], 1)
+
+    def actions():
+        state, seen = None, set()
+        for _ in range(8):
+            action, state = model.predict(np.array([1, 1]), state, deterministic=True)
+            seen.add(int(action))
+        return seen
+
+    assert len(actions()) > 1
+    model.loop_breaker = 0
+    assert len(actions()) == 1
+
+
+def test_stepping_back_warns_where_no_other_role_could_take_over():
+    with pytest.warns(UserWarning, match="plays every episode, and ignores `step_back`"):
+        explore(Lottery(), explore_share=1, step_back=0.5)
+
+
+@pytest.mark.parametrize("env", ["FrozenLake-v1", "CartPole-v1"])
+def test_w_makes_as_many_updates_as_q(env):
+    model = explore(env).learn(128)
+    steps = {int(state["step"]) for state in model._explorer.policy.optimizer.state_dict()["state"].values()}
+    assert steps == {model._explorer.updates} == {model._n_updates} == {8}
+
+
 def test_an_aid_for_codes_warns_on_real_numbers():
-    with pytest.warns(UserWarning, match="ignores `loop_breaker`, `first_tries`\\."):
-        explore("CartPole-v1", loop_breaker=2, first_tries=3, idle_cost=0).learn(48)
+    with pytest.warns(UserWarning, match="ignores `loop_breaker`, `first_tries`, `step_back`\\."):
+        explore("CartPole-v1", loop_breaker=2, first_tries=3, idle_cost=0, step_back=0.5).learn(48)
 
 
 def test_an_explorer_that_load_adds_scales_its_inputs_as_q_does():
@@ -238,6 +266,7 @@ def test_boards_pixels_and_a_users_extractor_train_both_networks():
         explore(RandomEnv(), policy_kwargs={"features_extractor_class": Dense}),
     ]
     assert [model.input_code for model in cases] == ["auto", "centred", "none"]
+    assert [model.gradient_steps for model in cases] == [4, 1, 1]
     for model in cases:
         policies = (model.policy, model._explorer.policy)
         before = [next(policy.q_net.parameters()).clone() for policy in policies]

@@ -190,6 +190,18 @@ def test_a_share_of_each_batch_is_from_the_tail_of_the_best_episodes(scale, shif
     assert slots[:, 10:].mean() == pytest.approx(500, abs=15)
 
 
+@pytest.mark.parametrize("together", [1, 3, 4, 16])
+def test_a_new_best_episode_is_drawn_after_16_updates_however_they_are_grouped(together):
+    selector, rng = BestEpisodesSelector(capacity=3, n_envs=1, share=1), np.random.default_rng(0)
+    for slot in range(2):
+        selector.stored(slot, np.zeros(1), np.array([True]))
+    selector.choose(rng, 2, (together, 8))
+    selector.stored(2, np.ones(1), np.array([True]))
+    for _ in range(together, 16, together):
+        selector.choose(rng, 3, (together, 8))
+    assert (selector.choose(rng, 3, (together, 8)) == 2).all()
+
+
 def test_ws_target_is_the_bonus_of_the_moment_and_goes_on_past_a_termination():
     buffer = EpisodeReplayBuffer(9, spaces.Discrete(4), spaces.Discrete(2))
     for now, then, ends in ((0, 1, False), (1, 1, False), (1, 2, True)):
