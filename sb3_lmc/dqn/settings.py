@@ -298,9 +298,9 @@ class ExploreSettings(PartSettings):
     )
     step_back: float = setting(
         0.0,
-        _share,
+        partial(number, at_least=0, below=1),
         "In a game whose boards seldom recur and in which the explorer mostly scores, the share of its odds of playing "
-        "an episode that it gives up. Above 0, the loop breaker rests there too.",
+        "an episode that it gives up. Above 0, the loop breaker is more lenient there too.",
     )
 
 

@@ -130,13 +130,14 @@ def test_the_loop_breaker_has_no_limit_only_where_steps_pay_on_the_way(rewards, 
 @pytest.mark.parametrize(
     ("settings", "ever_new", "games", "share"),
     [
-        ({}, True, [(1, 0), (1, 0), (0, 0)], 1 / 11),  # The odds go from 1 : 1 to 0.1 : 1.
-        ({"explore_share": 0.8, "step_back": 0.5}, True, [(1, 0)], 2 / 3),
-        ({}, True, [(1, 0), (0, 0)], 0.5),
-        ({}, True, [(0, 1)], 0.5),
-        ({}, False, [(1, 0)], 0.5),
-        ({"step_back": 0}, True, [(1, 0)], 0.5),
-        ({"explore_share": 1, "step_back": 1}, True, [(1, 0)], 1),
+        ({}, True, [(1, 0), (1, 0), (0, 0)] * 4, 1 / 11),  # The odds go from 1 : 1 to 0.1 : 1.
+        ({"explore_share": 0.8, "step_back": 0.5}, True, [(1, 0)] * 6, 2 / 3),
+        ({}, True, [(1, 0)] * 5, 0.5),
+        ({}, True, [(1, 0), (0, 0)] * 8, 0.5),
+        ({}, True, [(0, 1)] * 8, 0.5),
+        ({}, False, [(1, 0)] * 8, 0.5),
+        ({"step_back": 0}, True, [(1, 0)] * 8, 0.5),
+        ({"explore_share": 1}, True, [(1, 0)] * 8, 1),
     ],
 )
 def test_the_explorer_steps_back_only_where_it_scores_on_boards_that_seldom_recur(settings, ever_new, games, share):
@@ -150,7 +151,8 @@ def test_the_explorer_steps_back_only_where_it_scores_on_boards_that_seldom_recu
     episodes = [actor.begin_episode(situation) for _ in range(1000)]
     assert actor.statistics()["rollout/explorer_share"] == pytest.approx(share)
     assert np.mean([episode["explores"] for episode in episodes]) == pytest.approx(share, abs=0.04)
-    assert all(episode["slack"] > 16 for episode in episodes) == (share < settings.explore_share)
+    slacks = {actor.best_slack(), *(episode["slack"] for episode in episodes)}
+    assert (slacks == {3}) == (share < settings.explore_share)
 
 
 @pytest.mark.parametrize(("lead", "slack"), [(0.04, 0), (0.06, 16)])

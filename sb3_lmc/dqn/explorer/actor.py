@@ -17,6 +17,10 @@ from sb3_lmc.exploration.observations import hashes
 SLACKS = (0, 16)
 # Where steps pay on the way, the best policy may itself be a loop. There half of the episodes with slack have no limit.
 NO_LIMIT = 2**62
+# In a game, a board stands still for a few steps whatever is done, so a try without effect is not yet a loop.
+GAME_SLACK = 3
+_ALL_SLACKS = (*SLACKS, GAME_SLACK, NO_LIMIT)
+_FEWEST_GAMES = 10  # Fewer of the explorer's episodes count as this many, so that a lucky start shows nothing.
 _WINDOW = 100
 _PAIRS = 2**20  # (context, action) pairs share this many counts. It is a power of two.
 _MOST_VIEWS = 2**16  # An endless episode of `predict` forgets its tries after this many different observations.
@@ -50,19 +54,18 @@ class ExplorerActor(Actor):
     def __init__(self, guide: Guide) -> None:
         self.guide, self.tried = guide, np.zeros(_PAIRS, np.uint8)
         # The latest returns: of the explorer, and of the other role under each slack.
-        self.returns: dict[Any, deque[float]] = {key: deque(maxlen=_WINDOW) for key in ("explorer", *SLACKS, NO_LIMIT)}
+        self.returns: dict[Any, deque[float]] = {key: deque(maxlen=_WINDOW) for key in ("explorer", *_ALL_SLACKS)}
         self.pays_midway = False
         self.step_reward: float | None = None
 
     def steps_back(self) -> bool:
         """Whether this is a game whose boards seldom recur, and in which most of the explorer's own episodes score.
 
-        Counts can't tell such boards apart and rewards are not rare, so Q learns more from episodes of its own. A board
-        that does recur is one in which nothing moved for a step, and is no loop.
+        Counts can't tell such boards apart and rewards are not rare, so Q learns more from episodes of its own.
         """
         settings, returns = self.guide.settings, self.returns["explorer"]
-        may = settings.step_back > 0 and settings.explore_share < 1 and self.guide.ever_new and self.pays_midway
-        return may and 2 * sum(earned > 0 for earned in returns) > len(returns)
+        may = settings.step_back > 0 and 0 < settings.explore_share < 1 and self.guide.ever_new and self.pays_midway
+        return may and 2 * sum(earned > 0 for earned in returns) > max(len(returns), _FEWEST_GAMES)
 
     def share(self) -> float:
         """The chance that an episode is the explorer's."""
@@ -73,8 +76,11 @@ class ExplorerActor(Actor):
     def begin_episode(self, situation: Situation) -> Memory:
         role, draw = situation.rng.random(2).tolist()
         is_reward_free = self.guide.settings.explore_share == 1 and not self.guide.settings.task_weight
-        may_loop = self.steps_back() or (self.pays_midway and draw >= 0.75 and not is_reward_free)
-        slack = NO_LIMIT if may_loop else SLACKS[int(draw * len(SLACKS))]
+        slack = SLACKS[int(draw * len(SLACKS))]
+        if self.steps_back():
+            slack = GAME_SLACK
+        elif self.pays_midway and draw >= 0.75 and not is_reward_free:
+            slack = NO_LIMIT
         return {"explores": role < self.share(), "slack": slack, "tries": {}, "earned": 0.0, "steps": 0}
 
     def scores(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
@@ -138,7 +144,9 @@ class ExplorerActor(Actor):
 
     def best_slack(self) -> int:
         """The slack that has lately earned most. In doubt it is none: without ε, a loop costs more than in training."""
-        if self.steps_back() or (self.pays_midway and not self.returns[NO_LIMIT]):
+        if self.steps_back():
+            return GAME_SLACK
+        if self.pays_midway and not self.returns[NO_LIMIT]:
             return NO_LIMIT
 
         def worth(slack: int) -> float:
@@ -169,7 +177,7 @@ class ExplorerActor(Actor):
 
     def statistics(self) -> dict[str, float]:
         # The task is judged by the slack that `predict` would use: another may ruin a good policy.
-        slacks = [self.best_slack()] if self.exploit_remembers() else [*SLACKS, NO_LIMIT]
+        slacks = [self.best_slack()] if self.exploit_remembers() else _ALL_SLACKS
         roles = {
             "explorer": self.returns["explorer"],
             "task": [r for slack in slacks for r in list(self.returns[slack])[-_WINDOW // 2 :]],

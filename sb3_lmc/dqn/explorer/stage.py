@@ -41,7 +41,7 @@ class Explorer(Follower):
     :param policy: W's networks and optimizer, or None if no episode is the explorer's.
     :ivar discrete: Whether observations recur exactly, so that the marks mean something.
     :ivar aliased: Whether they are also more than an index, and so may hide where the agent is.
-    :ivar ever_new: Whether they are such vectors of codes, but most in the replay are there only once.
+    :ivar ever_new: Whether they are aliased, and yet a sample of the replay has fewer than two of each on average.
     :ivar task_scale: The size of Q's targets.
     """
 
