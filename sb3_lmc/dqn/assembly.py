@@ -100,10 +100,11 @@ def apply_preset(model: Any) -> Settings:
         model.policy_kwargs,
         _extractor(model) is not None,
         _has_plain_cnn(model),
+        draws_slots(kind),
+        bool(overridden(model, "_prepare")),
+        model.presets[model.preset],
     )
-    model.recipe.adapt(
-        values, given, Problem(model.preset, *facts, draws_slots(kind), bool(overridden(model, "_prepare")))
-    )
+    model.recipe.adapt(values, given, Problem(model.preset, *facts))
     for name, value in values.items():
         if getattr(model, name, None) is None:
             setattr(model, name, value)

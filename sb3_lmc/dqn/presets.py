@@ -122,11 +122,15 @@ DEEP: Settings = {
 }
 DEEP_UNITS_PER_ACTION = 32
 
-# `LangevinRecipe.adapt` sets `input_code` from the policy, and spreads the updates over the envs' steps.
+# These are for one env and no features extractor. `LangevinRecipe.adapt` fits them to others.
 EXPLORE: Settings = {
     "buffer_size": 300_000,
     "learning_starts": 1000,
     "batch_size": 128,
+    # Updates made together share the cost of drawing from replay, which is as much as a compiled update's.
+    "train_freq": 64,
+    "gradient_steps": 4,
+    "input_code": "auto",
     "n_steps": 5,
     "target_update_gradient_steps": 100,
     "exploration_initial_eps": 0.02,
@@ -152,8 +156,6 @@ EXPLORE: Settings = {
 }
 LMC_EXPLORE: Settings = {"learning_rate": 5e-7}
 ULMC_EXPLORE: Settings = {"learning_rate": 5e-4, "friction": 1000.0}
-EXPLORE_STEPS_PER_UPDATE = 16
-EXPLORE_UPDATES_TOGETHER = 4  # They share the cost of drawing from replay, which is as much as a compiled update's.
 EXPLORE_BATCH_IN_TORCH = 32  # A features extractor learns more from a second of small batches than of large ones.
 
 

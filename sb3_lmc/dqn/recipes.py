@@ -58,6 +58,8 @@ class Problem:
     """Whether batches come from our own replay, and not from a buffer's `sample`."""
     edits_batches: bool
     """Whether a subclass's `_prepare` may add to what replay holds."""
+    stated: Settings
+    """The preset as the agent's class has it, before anything is filled in."""
 
 
 class Unused(NamedTuple):
@@ -178,6 +180,21 @@ def _is_table(values: Settings) -> bool:
     return is_linear and values["pair_statistics"] and values["bounded_step"] and values["n_steps"] == 1
 
 
+def _fit_explore(values: Settings, given: Settings, problem: Problem) -> None:
+    """Choose the input code from the policy, and spread the updates over the envs' steps."""
+    period = presets.EXPLORE["train_freq"] / presets.EXPLORE["gradient_steps"]
+    if problem.extracts_features:
+        values["input_code"] = "centred" if problem.has_plain_cnn else "none"
+        values["batch_size"] = presets.EXPLORE_BATCH_IN_TORCH
+    # A user who gives one of the two means it for single updates, as in SB3.
+    apart = problem.extracts_features or "train_freq" in given or "gradient_steps" in given
+    together = 1 if apart else presets.EXPLORE["gradient_steps"]
+    values["train_freq"] = max(round(together * period / problem.n_envs), 1)
+    values["gradient_steps"] = max(round(values["train_freq"] * problem.n_envs / period), 1)
+    if "exploration_final_eps" in given:
+        values["exploration_initial_eps"] = given["exploration_final_eps"]
+
+
 def _fit_default(values: Settings, given: Settings, problem: Problem) -> None:
     """Settings that work together change together, so that one which is given means what it does in "classic"."""
     if problem.extracts_features or not problem.draws_slots:
@@ -239,17 +256,12 @@ class LangevinRecipe(Recipe):
             if problem.policy_kwargs.get("net_arch") or problem.edits_batches:
                 values["solve_cycles"] = False  # The solution would undo what the backups learn.
         if problem.preset == "explore":
-            values["input_code"], period = "auto", presets.EXPLORE_STEPS_PER_UPDATE
-            if problem.extracts_features:
-                values["input_code"] = "centred" if problem.has_plain_cnn else "none"
-                values["batch_size"] = presets.EXPLORE_BATCH_IN_TORCH
-            # A user who gives one of the two means it for single updates, as in SB3.
-            apart = problem.extracts_features or "train_freq" in given or "gradient_steps" in given
-            together = 1 if apart else presets.EXPLORE_UPDATES_TOGETHER
-            values["train_freq"] = max(round(together * period / problem.n_envs), 1)
-            values["gradient_steps"] = max(round(values["train_freq"] * problem.n_envs / period), 1)
-            if "exploration_final_eps" in given:
-                values["exploration_initial_eps"] = given["exploration_final_eps"]
+            ours = presets.origin_of(values)[0]["explore"]  # A subclass's values count as given.
+            edits = {name: value for name, value in problem.stated.items() if (name, value) not in ours.items()}
+            if edits.keys() & (schedule := {"train_freq", "gradient_steps"}):
+                edits |= {name: values[name] for name in schedule}
+            _fit_explore(values, edits | given, problem)
+            values.update(self.implied_by(edits) | edits)
         if not problem.draws_slots:
             values["pair_statistics"] = False
         if not (values | given).get("pair_statistics"):

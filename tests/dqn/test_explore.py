@@ -183,6 +183,15 @@ def test_updates_come_four_at_a_time_unless_the_user_sets_the_schedule(n_envs, g
     assert (model.train_freq.frequency, model.gradient_steps) == schedule
 
 
+def test_a_subclasss_edits_to_the_preset_count_as_given():
+    class Own(ULMCDQN):
+        presets = ULMCDQN.presets | {"explore": ULMCDQN.presets["explore"] | {"train_freq": 4, "input_code": "none"}}
+
+    model = explore("CartPole-v1", agent=Own)
+    assert (model.train_freq.frequency, model.gradient_steps, model.input_code) == (4, 4, "none")
+    assert explore("CartPole-v1", agent=Own, train_freq=2).train_freq.frequency == 2
+
+
 def test_the_loop_breaker_spares_a_loop_that_pays():
     env = make_vec_env(lambda: gym.wrappers.TimeLimit(Signals(), 60), 4)
     model = explore(env, gamma=0.5, n_steps=1).learn(2400)
