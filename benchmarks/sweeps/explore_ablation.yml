@@ -16,6 +16,6 @@ agents:
   No averaging: {algo: ulmcdqn, params: {<<: *explore, average_over: 0, callback: {explore_envs.Deployed: {agent: No averaging}}}}
   No Langevin noise: {algo: ulmcdqn, params: {<<: *explore, inverse_temperature: 1e30, callback: {explore_envs.Deployed: {agent: No Langevin noise}}}}
   With Feel-Good: {algo: ulmcdqn, params: {<<: *explore, feel_good: 0.001, callback: {explore_envs.Deployed: {agent: With Feel-Good}}}}
-seeds: 3
+seeds: 2
 eval_freq: 1e9  # only the final model is evaluated
 n_eval_episodes: 1  # `Deployed` gives the scores
