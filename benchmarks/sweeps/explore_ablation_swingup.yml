@@ -7,7 +7,6 @@ agents:
   No W: {algo: ulmcdqn, params: {<<: *explore, explore_share: 0, callback: {explore_envs.Deployed: {agent: No W}}}}
   No advantage learning: {algo: ulmcdqn, params: {<<: *explore, advantage_learning: 0, callback: {explore_envs.Deployed: {agent: No advantage learning}}}}
   No best episodes: {algo: ulmcdqn, params: {<<: *explore, best_share: 0, callback: {explore_envs.Deployed: {agent: No best episodes}}}}
-  No averaging: {algo: ulmcdqn, params: {<<: *explore, average_over: 0, callback: {explore_envs.Deployed: {agent: No averaging}}}}
   No Langevin noise: {algo: ulmcdqn, params: {<<: *explore, inverse_temperature: 1e30, callback: {explore_envs.Deployed: {agent: No Langevin noise}}}}
   With Feel-Good: {algo: ulmcdqn, params: {<<: *explore, feel_good: 0.001, callback: {explore_envs.Deployed: {agent: With Feel-Good}}}}
 seeds: 2
