@@ -148,7 +148,7 @@ class Explorer(Follower):
             return
         trail, weights = buffer.trail(batches.slots, buffer.n_steps, buffer.gamma)
         marks = np.sqrt(np.maximum(buffer.marks.take(trail), 0))  # or discoveries would drown the plain new views
-        rate = min(_FAST * len(batches.slots), 1) if self.mean_square else 1
+        rate = min(_FAST * len(batches.actions), 1) if self.mean_square else 1
         self.mean_mark += rate * (_mean(marks[0]) - self.mean_mark)
         self.mean_square += rate * (_mean(np.square(marks[0])) - self.mean_square)
         deviation = math.sqrt(max(self.mean_square - self.mean_mark**2, 1e-4))
@@ -161,7 +161,7 @@ class Explorer(Follower):
             for largest in np.abs(batches.returns + batches.discounts * batches.futures).max(1).tolist():
                 self.task_scale = max(self.task_scale + _SLOW * (largest - self.task_scale), _SMALLEST_SCALE)
         if self.policy is not None and self.settings.explore_share > 0:
-            self._update(*batches.actions.shape, supplies)
+            self._update(len(batches.actions), batches.actions.shape[1], supplies)
 
     def bonus_batch(self, slots: np.ndarray, buffer: Any) -> Batches:
         """W's batches at (G, B) slots."""
