@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from sb3_lmc._moved import mount
+from sb3_lmc._mount import mount
 
 mount("envs", "zoo_configs")
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sb3_lmc.buffers.batches import NEXT
-from sb3_lmc.common.routines import Flags, Floats, Int32s, Integers, routine
+from sb3_lmc.jit.routines import Flags, Floats, Int32s, Integers, routine
 
 
 @routine()

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3_lmc.buffers.pairs import PairIndex
-from sb3_lmc.common.jit import kernel
+from sb3_lmc.jit.kernels import kernel
 
 # Added to each error, so that no transition is out of reach for good.
 PRIORITY_FLOOR = 1e-6

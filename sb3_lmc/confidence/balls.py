@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sb3_lmc.common.checks import InputError, number
-from sb3_lmc.common.jit import kernel
+from sb3_lmc.jit.kernels import kernel
 from sb3_lmc.mdp.outcomes import finite_array
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_lmc.common.checks import number
-from sb3_lmc.common.jit import kernel
 from sb3_lmc.confidence.balls import read_counts
+from sb3_lmc.jit.kernels import kernel
 
 MENARD, KAUFMANN, MIXTURE = range(3)
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from sb3_lmc.buffers.columns import parts_of
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.common.routines import Floats, Integers, routine
 from sb3_lmc.dqn.towers import SparseInput
 from sb3_lmc.exploration.observations import are_codes, as_rows, parts
+from sb3_lmc.jit.routines import Floats, Integers, routine
 
 # A Box's coordinate has inputs of its own for the values 1 to SLOTS. Any other whole number gets one of SPARE.
 SLOTS, SPARE = 12, 127

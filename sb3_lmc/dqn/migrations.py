@@ -3,11 +3,16 @@
 A new setting needs nothing here: a file that lacks it gets the default of its field in `settings.py`.
 """
 
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from sb3_lmc.mdp import encodings
 from sb3_lmc.persistence.saving import MODEL_FORMAT
+
+# A checkpoint of format 1 pickled its env, which named this module.
+sys.modules["sb3_lmc.common.encodings"] = encodings
 
 
 def _from_format_1(data: dict[str, Any]) -> None:

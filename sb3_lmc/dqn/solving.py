@@ -13,10 +13,10 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from sb3_lmc.buffers.batches import CURRENT, FIRST, NEXT, Batches
-from sb3_lmc.common.jit import kernel
 from sb3_lmc.dqn.settings import ChainSettings
 from sb3_lmc.dqn.stages import PairTargets, Supplies
 from sb3_lmc.dqn.update_rule import UpdateRule
+from sb3_lmc.jit.kernels import kernel
 
 _SWEEPS, _TOLERANCE = 500, 1e-6
 _LONGEST_HORIZON = 1000

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.common.jit import kernel
 from sb3_lmc.dqn.towers import SparseInput, is_exporting
+from sb3_lmc.jit.kernels import kernel
 
 TILINGS = 8
 TABLE_SIZE = 16384

@@ -3,10 +3,7 @@
 import importlib
 from typing import Any
 
-from sb3_lmc._moved import forward
 from sb3_lmc.common.checks import require_extra
-
-forward(__name__, certify="commands.certify", commands="commands.sweeps", demo="commands.demo")
 
 _MODULE_OF = {"sweep": "runner", "SweepStatus": "runner", "report": "reporting", "load_results": "results"}
 

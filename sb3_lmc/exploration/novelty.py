@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from sb3_lmc.common.checks import InputError, integer
-from sb3_lmc.common.jit import kernel
 from sb3_lmc.exploration.observations import MOST_CODES, are_discrete, as_rows, hashes, parts, recur, stir
+from sb3_lmc.jit.kernels import kernel
 
 # Counts share one table, so their memory doesn't grow. Observations that collide look a little older than they are.
 TABLE_SIZE = 2**22

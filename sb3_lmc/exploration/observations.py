@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_lmc.common.jit import kernel
+from sb3_lmc.jit.kernels import kernel
 
 # Whole numbers are taken for category codes while a part of the observation shows no more different ones than this.
 MOST_CODES = 32

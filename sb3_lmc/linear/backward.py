@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_lmc.common.jit import FAST_MATH, kernel
+from sb3_lmc.jit.kernels import FAST_MATH, kernel
 from sb3_lmc.linear.regression import Sums, times, transpose_times
 from sb3_lmc.optim.kernels import sampler_step
 from sb3_lmc.optim.noise import fill_normal

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_lmc.common import memory
-from sb3_lmc.common.jit import FAST_MATH, kernel
+from sb3_lmc.jit.kernels import FAST_MATH, kernel
 
 TERMINAL = -1
 """The next state of a transition that has no future: the env terminated, or the horizon is over."""

@@ -8,7 +8,7 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
-from sb3_lmc.common.jit import JIT_IS_OFF
+from sb3_lmc.jit.kernels import JIT_IS_OFF
 
 # numba's own annotation counts the typing context among a caller's arguments.
 intrinsic: Any = extending.intrinsic

@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from sb3_lmc.common.jit import FAST_MATH, kernel
-from sb3_lmc.common.routines import Doubles, Floats, Reals, real_of, routine, tail
+from sb3_lmc.jit.kernels import FAST_MATH, kernel
+from sb3_lmc.jit.routines import Doubles, Floats, Reals, real_of, routine, tail
 from sb3_lmc.optim._intrinsics import flush, multiply_add, stack_array
 from sb3_lmc.optim.noise import CHUNK, SCRATCH, draw_chunk
 from sb3_lmc.optim.rule import EULER, NOISE_ON_WEIGHTS, OVERDAMPED

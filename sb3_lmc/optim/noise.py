@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from sb3_lmc.common.jit import kernel
-from sb3_lmc.common.routines import Floats, routine
+from sb3_lmc.jit.kernels import kernel
+from sb3_lmc.jit.routines import Floats, routine
 from sb3_lmc.optim._intrinsics import as_float, as_int, multiply_add, polynomial, stack_array
 
 # Kernels work through long arrays in chunks that stay in the first-level cache.

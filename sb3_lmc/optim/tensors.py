@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from sb3_lmc.common.checks import number
-from sb3_lmc.common.jit import JIT_IS_OFF
+from sb3_lmc.jit.kernels import JIT_IS_OFF
 from sb3_lmc.optim.kernels import prior_update, sampler_step
 from sb3_lmc.optim.noise import fill_normal
 from sb3_lmc.optim.rule import EULER, NOISE_ON_WEIGHTS, OVERDAMPED, Rule

@@ -1,6 +1,5 @@
 """Tabular agents and their certificates."""
 
-from sb3_lmc._moved import forward
 from sb3_lmc.tabular.base import AssumptionError
 from sb3_lmc.tabular.best_policy import BPIUCBVI, BPIUCRL
 from sb3_lmc.tabular.certified import Certificate
@@ -8,8 +7,6 @@ from sb3_lmc.tabular.policy import TabularPolicy
 from sb3_lmc.tabular.reward_free import RFUCRL, RFExpress
 from sb3_lmc.tabular.rf_rl_explore import RFRLExplore
 from sb3_lmc.tabular.ucbvi import UCBVI
-
-forward(__name__, kl_ball="confidence.balls")
 
 __all__ = [
     "BPIUCBVI",

@@ -10,8 +10,8 @@ import math
 
 import numpy as np
 
-from sb3_lmc.common.jit import kernel
 from sb3_lmc.confidence.balls import largest_mean_given_leak
+from sb3_lmc.jit.kernels import kernel
 
 
 @kernel(inline="always")

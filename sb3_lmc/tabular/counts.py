@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_lmc.common.jit import kernel
+from sb3_lmc.jit.kernels import kernel
 
 # A row is one (layer, state, action). Its entries form a list that starts at `head` and ends at index 0.
 # The rest caches β/n, β*/n and 1 - exp(-β/n), as of when the total n was `rated`.

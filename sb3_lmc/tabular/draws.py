@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from sb3_lmc.common.jit import kernel
+from sb3_lmc.jit.kernels import kernel
 
 
 @kernel(inline="always")

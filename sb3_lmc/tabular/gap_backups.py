@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from sb3_lmc.common.jit import kernel
 from sb3_lmc.confidence.balls import largest_mean
+from sb3_lmc.jit.kernels import kernel
 
 # The columns of `blame`'s arrays: G, Vup and Vlo.
 GAP, UP, LO = range(3)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from sb3_lmc.common.jit import kernel
+from sb3_lmc.jit.kernels import kernel
 from sb3_lmc.tabular.backups import prefers
 
 

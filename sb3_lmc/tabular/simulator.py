@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_lmc.common.jit import kernel
+from sb3_lmc.jit.kernels import kernel
 from sb3_lmc.mdp import FiniteMDP
 from sb3_lmc.tabular.assumptions import Assumptions
 from sb3_lmc.tabular.counts import Counts, record

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from sb3_lmc.common.jit import kernel
 from sb3_lmc.confidence.thresholds import KAUFMANN, MENARD, MIXTURE, Threshold, rates  # noqa: F401
+from sb3_lmc.jit.kernels import kernel
 
 
 @kernel()

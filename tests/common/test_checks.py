@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sb3_lmc.common import checks
-from sb3_lmc.common.jit import source_digest
+from sb3_lmc.jit.kernels import source_digest
 from sb3_lmc.persistence.files import atomic_write
 
 

@@ -1,15 +1,11 @@
 """What release 0.1.1 offered still works, and what it stored still opens."""
 
 import dataclasses
-import importlib
-import json
 import os
-import pickle
 import shutil
 from pathlib import Path
 from typing import ClassVar
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -105,41 +101,8 @@ def test_a_stopped_run_resumes():
     assert list(np.load("run/evaluations.npz")["timesteps"]) == [30, 60]
 
 
-def test_every_public_name_and_argument_is_still_there():
-    released, today = json.loads((FOLDER / "public_names.json").read_text()), cases.public_names()
-    assert set(released["env_ids"]) <= gym.registry.keys()
-    assert released["names"].keys() <= today.keys()
-    for name, arguments in released["names"].items():
-        assert today[name]["by_position"][: len(arguments["by_position"])] == arguments["by_position"], name
-        assert set(arguments["by_name"]) <= set(today[name]["by_name"]), name
-
-
 def test_a_policy_that_was_pickled_whole_predicts():
     policy = torch.load(FOLDER / "whole_policy.pt", weights_only=False)
     np.testing.assert_array_equal(
         policy.predict(cases.probes(policy))[0], EXPECTED["head-masks/values"].mean(0).argmax(1)
     )
-
-
-@pytest.mark.parametrize(
-    ("module", "name", "now"),
-    [
-        ("common.emulator", "save_emulator", "persistence.emulator"),
-        ("common.encodings", "Encoding", "mdp.encodings"),
-        ("common.env_state", "save_env", "persistence.env_state"),
-        ("common.episodic", "EpisodicAlgorithm", "episodic.algorithm"),
-        ("common.episodic_policy", "EpisodicPolicy", "episodic.policy"),
-        ("common.files", "atomic_write", "persistence.files"),
-        ("common.saving", "SavedAlgorithm", "persistence.saving"),
-        ("common.states", "StateIndex", "episodic.states"),
-        ("common.stepping", "Stepper", "episodic.stepping"),
-        ("experiments.certify", "main", "commands.certify"),
-        ("experiments.commands", "sweep", "commands.sweeps"),
-        ("experiments.demo", "main", "commands.demo"),
-        ("tabular.kl_ball", "largest_mean", "confidence.balls"),
-    ],
-)
-def test_a_module_that_moved_is_imported_and_unpickled_from_its_old_place(module, name, now):
-    expected, names = getattr(importlib.import_module(f"sb3_lmc.{now}"), name), {}
-    exec(f"import sb3_lmc.{module}\nfrom sb3_lmc.{module} import *\ndotted = sb3_lmc.{module}.{name}", names)
-    assert names[name] is names["dotted"] is pickle.loads(f"csb3_lmc.{module}\n{name}\n.".encode()) is expected

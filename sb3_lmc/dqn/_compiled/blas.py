@@ -11,9 +11,9 @@ from numba import config
 from numba.core import cgutils
 from numba.extending import get_cython_function_address
 
-from sb3_lmc.common.jit import tuple_intrinsic
-from sb3_lmc.common.routines import routine
 from sb3_lmc.dqn._compiled.small_products import LANES, WIDE_COLUMNS, Matrix, dot_product, wide_product
+from sb3_lmc.jit.kernels import tuple_intrinsic
+from sb3_lmc.jit.routines import routine
 
 # Kernels refer to the routine by name, since an address would not be valid in the next process's cache.
 _SYMBOL = "sb3_lmc_sgemm"

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_lmc.common.routines import Floats, Integers, routine
 from sb3_lmc.dqn._compiled.blas import matmul
 from sb3_lmc.dqn._compiled.passes import ONE, ZERO, Inputs, Layout, Pass, add_scaled, clear, layer_gradient
 from sb3_lmc.dqn.update_rule import SLOW_RATE
+from sb3_lmc.jit.routines import Floats, Integers, routine
 
 _SLOW = np.float32(SLOW_RATE)
 

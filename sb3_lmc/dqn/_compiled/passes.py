@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_lmc.common.jit import FAST_MATH
-from sb3_lmc.common.routines import Flags, Floats, Integers, routine
 from sb3_lmc.dqn._compiled.blas import matmul
 from sb3_lmc.dqn._compiled.sparse_rows import sum_rows
+from sb3_lmc.jit.kernels import FAST_MATH
+from sb3_lmc.jit.routines import Flags, Floats, Integers, routine
 
 ZERO, ONE = np.float32(0), np.float32(1)
 

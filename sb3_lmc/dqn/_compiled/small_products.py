@@ -9,8 +9,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from sb3_lmc.common.jit import tuple_intrinsic
-from sb3_lmc.common.routines import Floats, routine
+from sb3_lmc.jit.kernels import tuple_intrinsic
+from sb3_lmc.jit.routines import Floats, routine
 
 # The first entry, the distance between stored rows, and a flag that `blas.matmul` explains.
 Matrix = tuple[Floats, int, bool]

@@ -5,8 +5,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from sb3_lmc.common.jit import tuple_intrinsic
-from sb3_lmc.common.routines import Floats, Integers, routine
+from sb3_lmc.jit.kernels import tuple_intrinsic
+from sb3_lmc.jit.routines import Floats, Integers, routine
 
 _COLUMNS = 64
 _BLOCK = ir.VectorType(ir.FloatType(), _COLUMNS)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_lmc.common.routines import Doubles, Flags, Floats, routine
 from sb3_lmc.dqn._compiled.blas import matmul
 from sb3_lmc.dqn._compiled.passes import Inputs, Layout, Pass, layer_gradient, sparse_gradient
+from sb3_lmc.jit.routines import Doubles, Flags, Floats, routine
 from sb3_lmc.optim.kernels import adam_step, sample_span
 
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_lmc.buffers.batches import FIRST, NEXT
-from sb3_lmc.common.routines import Doubles, Flags, Floats, Integers, routine
 from sb3_lmc.dqn._compiled.bounded import BoundedRoom, bounded_step
 from sb3_lmc.dqn._compiled.passes import (
     ONE,
@@ -22,6 +21,7 @@ from sb3_lmc.dqn._compiled.passes import (
 )
 from sb3_lmc.dqn._compiled.steps import Memory, Step, descend
 from sb3_lmc.dqn.update_rule import UpdateRule
+from sb3_lmc.jit.routines import Doubles, Flags, Floats, Integers, routine
 
 
 class Data(NamedTuple):

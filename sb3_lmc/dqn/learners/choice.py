@@ -7,12 +7,12 @@ import torch
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
-from sb3_lmc.common.jit import JIT_IS_OFF
 from sb3_lmc.dqn.codes import InputCode
 from sb3_lmc.dqn.learners.changes import gradient_state, module_hooks, optimizer_hooks, overridden
 from sb3_lmc.dqn.policies import QNetwork, only_flattens
 from sb3_lmc.dqn.tiles import TileCode
 from sb3_lmc.dqn.towers import Towers
+from sb3_lmc.jit.kernels import JIT_IS_OFF
 from sb3_lmc.optim import LMC, ULMC, AdamLMC, AdamULMC
 
 # Past this many multiply-adds in one forward pass, torch's overhead is a small part of an update and its threads win.

@@ -12,7 +12,7 @@ import numpy as np
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from sb3_lmc.common.kernel_cache import attach_cache
+from sb3_lmc.jit.cache import attach_cache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 from numba.core.errors import TypingError
 
-from sb3_lmc.common import kernel_cache
+from sb3_lmc.jit import cache as kernel_cache
 
 KERNEL = """
-from sb3_lmc.common.jit import kernel
+from sb3_lmc.jit.kernels import kernel
 
 @kernel()
 def double(x):
     return 2 * x
 """
 ROUTINES = """
-from sb3_lmc.common.routines import Flags, Floats, routine
+from sb3_lmc.jit.routines import Flags, Floats, routine
 
 @routine()
 def broken(values: Floats) -> None:

@@ -26,7 +26,7 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.core.typing import templates
 
-from sb3_lmc.common.jit import JIT_IS_OFF, Function, kernel, source_digest
+from sb3_lmc.jit.kernels import JIT_IS_OFF, Function, kernel, source_digest
 
 Floats: TypeAlias = Annotated[Any, np.float32]
 Doubles: TypeAlias = Annotated[Any, np.float64]

@@ -1,0 +1,1 @@
+"""Compiling with numba, and the disk cache of kernels. Importing this package loads neither torch nor SB3."""
