@@ -1,29 +1,25 @@
-"""Programs written against release 0.1.1. `record.py` ran them on it, and the tests run them on today's code."""
+"""The runs whose files each release stored. `record.py` wrote them with that release, and the tests open them."""
 
-import copy
-import importlib
-import inspect
 from typing import ClassVar
 
 import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import sb3_lmc
 from sb3_lmc import LMCDQN, ULMCDQN, BootstrappedDQN, EpsilonDQN, NoisyDQN
-from sb3_lmc.dqn import BaseDQN, presets
+from sb3_lmc.dqn import BaseDQN
 from sb3_lmc.dqn.policies import Head
 
 
 class Ensemble(BaseDQN):
-    """A user's agent, with each hook that the release's manual names."""
+    """A user's agent, with each hook that the manual names."""
 
-    presets: ClassVar = {"default": presets.ORDINARY_TASKS | {"jitter": 0.1}}
+    presets: ClassVar = {"default": NoisyDQN.presets["default"] | {"jitter": 0.1}}
 
     def __init__(self, *args, members=3, jitter=None, **kwargs):
         self.members, self.jitter = members, jitter
@@ -43,10 +39,39 @@ class Ensemble(BaseDQN):
         return int(rng.integers(self.members))
 
 
-class OwnLoss(Ensemble):
-    def compute_loss(self, batch, rule):
-        loss, first_value = super().compute_loss(batch, rule)
-        return loss + 0.1 * self.q_net(batch.observations).square().mean(), first_value
+class Room(gym.Env):
+    """A walk to the far corner of a 3 x 3 room, at a cost for each step. Walking into a wall is masked."""
+
+    action_space = gym.spaces.Discrete(4)
+    MOVES = np.array([[0, 1], [1, 0], [0, -1], [-1, 0]])
+
+    def __init__(self, view):
+        self.view = view
+        grid = gym.spaces.Box(0, 5, (3, 3), np.uint8)
+        self.observation_space = {
+            "grid": grid,
+            "dict": gym.spaces.Dict(grid=grid, clock=gym.spaces.Box(0, 1, (1,))),
+            "image": gym.spaces.Box(0, 255, (1, 36, 36), np.uint8),
+        }[view]
+
+    def observe(self):
+        grid = np.diag([0, 0, 5]).astype(np.uint8)
+        grid[tuple(self.place)] = 2
+        if self.view == "image":
+            return np.kron(50 * grid, np.ones((1, 12, 12), np.uint8))
+        return grid if self.view == "grid" else {"grid": grid, "clock": np.float32([self.steps / 16])}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.steps = np.zeros(2, int), 0
+        return self.observe(), {}
+
+    def action_masks(self):
+        return (np.abs(self.place + self.MOVES - 1) <= 1).all(1)
+
+    def step(self, action):
+        self.place, self.steps = self.place + self.MOVES[action], self.steps + 1
+        return self.observe(), -3.0, bool(self.place.min() == 2), self.steps == 16, {}
 
 
 def cartpole(n_envs=1):
@@ -61,67 +86,47 @@ def lake():
     return gym.make("FrozenLake-v1")
 
 
-SMALL = {"learning_starts": 20, "batch_size": 8, "buffer_size": 100, "seed": 3}
-AGENTS = [LMCDQN, ULMCDQN, EpsilonDQN, BootstrappedDQN, NoisyDQN]
-PRESETS = [(agent, preset) for agent in AGENTS for preset in ("default", "paper")]
-# Agent, env, settings.
-RUNS = {
-    **{f"{a.__name__}-{p}": (a, cartpole, {"preset": p, "gradient_steps": 3}) for a, p in PRESETS},
-    "LMCDQN-deep": (LMCDQN, cartpole, {"preset": "deep", "n_chains": 2}),
-    "ULMCDQN-deep": (ULMCDQN, sea, {"preset": "deep", "prior_rate": 1e-3}),
-    "held": (
-        ULMCDQN,
-        lambda: VecNormalize(cartpole(2)),
-        {"resample": "episode", "feel_good": 0.1, "n_chains": 2, "train_freq": 4, "exploration_final_eps": 0.2},
-    ),
-    "held-noise": (NoisyDQN, lake, {"resample": "episode", "dueling": True, "train_freq": (1, "episode")}),
-    "head-masks": (BootstrappedDQN, lambda: cartpole(2), {"n_heads": 3, "mask_probability": 0.5, "train_freq": 4}),
-    "frames": (LMCDQN, lambda: VecFrameStack(make_vec_env("sb3_lmc/NChain25-v0"), 2), {"n_steps": 3}),
-    "subclass": (Ensemble, cartpole, {}),
-    "subclass-loss": (OwnLoss, cartpole, {"members": 2}),
-    "sb3-buffer": (EpsilonDQN, cartpole, {"replay_buffer_class": ReplayBuffer}),
-    "her": (LMCDQN, lambda: BitFlippingEnv(4, max_steps=5), {"replay_buffer_class": HerReplayBuffer}),
+def bits():
+    return BitFlippingEnv(4, max_steps=5)
+
+
+# The agent and the env of each run that 0.1.1 stored.
+FIRST_RUNS = {
+    "LMCDQN-default": (LMCDQN, cartpole),
+    "ULMCDQN-paper": (ULMCDQN, cartpole),
+    "EpsilonDQN-default": (EpsilonDQN, cartpole),
+    "ULMCDQN-deep": (ULMCDQN, sea),
+    "held": (ULMCDQN, lambda: VecNormalize(cartpole(2))),
+    "held-noise": (NoisyDQN, lake),
+    "head-masks": (BootstrappedDQN, lambda: cartpole(2)),
+    "frames": (LMCDQN, lambda: VecFrameStack(make_vec_env("sb3_lmc/NChain25-v0"), 2)),
+    "subclass": (Ensemble, cartpole),
+    "sb3-buffer": (EpsilonDQN, cartpole),
+    "her": (LMCDQN, bits),
 }
-ON_TORCH_ONLY = ("subclass-loss", "sb3-buffer", "her")
-ON_ENGINES = [(run, e) for run in RUNS for e in ("torch", "numba") if e == "torch" or run not in ON_TORCH_ONLY]
-STORED = [
-    *("LMCDQN-default", "ULMCDQN-paper", "EpsilonDQN-default", "ULMCDQN-deep"),
-    *("held", "held-noise", "head-masks", "frames", "subclass", "sb3-buffer", "her"),
-]
+SMALL = {"learning_starts": 20, "batch_size": 8, "buffer_size": 100, "seed": 3, "net_arch": [6]}
+EXPLORE = {"preset": "explore", "train_freq": 8, "gradient_steps": 4}
+PIXELS = {"policy": "CnnPolicy", "policy_kwargs": {"features_extractor_kwargs": {"features_dim": 4}}}
+# The agent, the env and the settings of each run that 0.2.0 stored, in that release's arguments.
+SECOND_RUNS = {
+    "LMCDQN-default": (LMCDQN, cartpole, {}),
+    "ULMCDQN-default": (ULMCDQN, lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), (40.0).__mul__), {}),
+    "ULMCDQN-classic": (ULMCDQN, cartpole, {"preset": "classic"}),
+    "LMCDQN-paper": (LMCDQN, cartpole, {"preset": "paper", "feel_good": 0.1}),
+    "ULMCDQN-deep": (ULMCDQN, lake, {"preset": "deep", "net_arch": [], "n_chains": 3, "step_fraction": 0.2}),
+    "explore-masks": (ULMCDQN, lambda: make_vec_env(lambda: Room("grid"), 2), EXPLORE | {"loop_breaker": 0.25}),
+    "explore-dict": (LMCDQN, lambda: Room("dict"), EXPLORE | {"policy": "MultiInputPolicy"}),
+    "explore-reals": (LMCDQN, cartpole, EXPLORE | {"explorer_gamma": 0.9}),
+    "explore-images": (LMCDQN, lambda: Room("image"), EXPLORE | PIXELS | {"average_over": 0}),
+    "priorities": (ULMCDQN, lambda: Room("grid"), {"prioritized_replay": True, "n_chains": 2, "dueling": True}),
+    "head-masks": (BootstrappedDQN, lambda: cartpole(2), {"n_heads": 3, "mask_probability": 0.5}),
+    "noise": (NoisyDQN, lake, {"resample": "episode", "normalize_rewards": True}),
+    "her": (LMCDQN, bits, {"policy": "MultiInputPolicy", "replay_buffer_class": HerReplayBuffer}),
+}
+RUNS = {"0.1.1": FIRST_RUNS, "0.2.0": SECOND_RUNS}
+# A callback stops each run in the middle of an episode.
 STOP, TOTAL = 70, 128
 OTHER_FAMILIES = [name for name in sb3_lmc.__all__ if name != "envs" and not name.endswith("DQN")]
-SWEEP = {
-    "envs": [{"id": "sb3_lmc/RiverSwim3-v0", "episodes": 10}],
-    "agents": {"UCBVI": {"algo": "ucbvi"}, "LMC": {"algo": "lmcdqn", "params": {"preset": "paper"}}},
-    "seeds": 2,
-}
-SWEEP_OF_DEFAULTS = {
-    "envs": [
-        "sb3_lmc/RiverSwim3-v0",
-        {"id": "sb3_lmc/GridWorld-v0", "kwargs": {"map_file": "map.txt", "horizon": 4}},
-        {"id": "sb3_lmc/RiverSwim3-v0", "wrappers": ["gymnasium.wrappers.RecordEpisodeStatistics"]},
-    ],
-    "agents": {"UCBVI": {"algo": "ucbvi"}, "LMC": {"algo": "lmcdqn"}},
-    "seeds": 1,
-    "episodes": 2,
-}
-TRAIN = "train --algo lmcdqn -n 80 --seed 1 --checkpoint-freq 40 --eval-freq 30 --eval-episodes 1 -params preset:paper"
-TRAIN += " buffer_size:1e2 net_arch:[4]"
-PACKAGES = ["", ".dqn", ".tabular", ".linear", ".optim", ".buffers", ".mdp", ".envs", ".zoo", ".experiments"]
-
-
-def build(run, backend="auto", small=False):
-    agent, make_env, settings = RUNS[run]
-    settings = SMALL | copy.deepcopy(settings) | ({"net_arch": [6]} if small and "deep" not in run else {})
-    if "classic" in agent.presets and settings.get("preset", "default") == "default":
-        settings["preset"] = "classic"
-    return agent("MultiInputPolicy" if run == "her" else "MlpPolicy", make_env(), backend=backend, **settings)
-
-
-def fingerprint(model):
-    """Some of the weights, evenly spaced, and then the mean size of them all."""
-    weights = model.q_net.parameters_to_vector()
-    return np.append(weights[:: len(weights) // 128 + 1], np.abs(weights).mean())
 
 
 def probes(model):
@@ -137,6 +142,17 @@ def probes(model):
     return {key: of(part) for key, part in space.items()} if isinstance(space, gym.spaces.Dict) else of(space)
 
 
+def stored(model):
+    """The next observations in a model's replay."""
+    buffer = model.replay_buffer
+
+    def of(part):
+        return part[: buffer.size()].reshape(-1, *part.shape[2:]).copy()
+
+    observations = buffer.next_observations
+    return {key: of(part) for key, part in observations.items()} if isinstance(observations, dict) else of(observations)
+
+
 def tiny_problem():
     return gym.make("sb3_lmc/RiverSwim3-v0", horizon=3, observation="index")
 
@@ -147,35 +163,3 @@ def decisions(model):
         actions, state = model.predict(np.arange(3), state, np.full(3, step == 0), deterministic=True)
         table.append(actions)
     return np.array(table)
-
-
-def arguments(function):
-    """The names that a function takes by position, and all that it takes by name, through `**kwargs` too."""
-    chain = [function]
-    if inspect.isclass(function):
-        chain = [vars(base)["__init__"] for base in function.__mro__ if "__init__" in vars(base)]
-    by_position, by_name, positions_go_on = [], set(), True
-    for link in filter(inspect.isfunction, chain):
-        parameters = [p for p in inspect.signature(link).parameters.values() if p.name not in ("self", "cls")]
-        if positions_go_on:
-            by_position += [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        positions_go_on &= any(p.kind is p.VAR_POSITIONAL for p in parameters)
-        by_name |= {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-        if all(p.kind is not p.VAR_KEYWORD or p.name == "unknown" for p in parameters):
-            break
-    return {"by_position": list(dict.fromkeys(by_position)), "by_name": sorted(by_name)}
-
-
-def public_names():
-    """Each exported name and each public attribute that we give a class, with the arguments of those that take any."""
-    found = {}
-    for package in PACKAGES:
-        module = importlib.import_module(f"sb3_lmc{package}")
-        for name in getattr(module, "__all__", ()):
-            export = getattr(module, name)
-            found[f"{module.__name__}:{name}"] = arguments(export)
-            ours = [base for base in getattr(export, "__mro__", ()) if base.__module__.startswith("sb3_lmc")]
-            for member in {m for base in ours for m in vars(base) if m[0] != "_" and package}:
-                method = getattr(export, member)
-                found[f"{module.__name__}:{name}.{member}"] = arguments(getattr(method, "__func__", method))
-    return found
