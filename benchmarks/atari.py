@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sb3_lmc import LMCDQN, ULMCDQN
 from sb3_lmc.buffers.frame_lists import PackedFrames
-from sb3_lmc.dqn.passes import has_fast_bfloat16
+from sb3_lmc.dqn.learners.torch.passes import has_fast_bfloat16
 from sb3_lmc.envs.atari import AtariWrapper
 from sb3_lmc.zoo.configs import packaged_config
 

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium.wrappers import TimeLimit
 from minigrid.wrappers import ImgObsWrapper
 
-from sb3_lmc.dqn.solving import iterate
+from sb3_lmc.dqn.deep.value_iteration import iterate
 
 sys.path.append(str(Path(__file__).parent / "sweeps"))
 from ordinary_envs import Pose, shop

@@ -1,7 +1,7 @@
 """The DQN agents' speed beside SB3's and SBX's DQN, at equal settings and on one core: `make bench`.
 
 `python benchmarks/dqn_speed.py [first] [learn] [explore] [width]` runs some of the parts; docs/speed.md explains them.
-`release PATH` compares this checkout with another, such as `git worktree add PATH e299a40` makes.
+`release PATH` compares this checkout with another, such as `git worktree add PATH 017f50d` makes.
 
 Times are the CPU time of all of a process's threads. SBX is installed at the first run, into a virtual environment of
 its own at $SBX_ENV or else `build/sbx`. That borrows this one's packages, so that SB3 and Gymnasium are the same.
@@ -27,11 +27,15 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_lmc import LMCDQN, ULMCDQN
-from sb3_lmc.dqn.presets import SB3_DEFAULTS
 
 ROOT = Path(__file__).resolve().parent.parent
 SBX = "sbx-rl==0.28.0"
 ROUNDS = 3
+SB3_DEFAULTS = {
+    **{"learning_rate": 1e-4, "buffer_size": 1_000_000, "learning_starts": 100, "batch_size": 32, "train_freq": 4},
+    **{"gradient_steps": 1, "target_update_interval": 10_000, "max_grad_norm": 10, "loss": "huber"},
+    **{"exploration_initial_eps": 1, "exploration_final_eps": 0.05, "random_warmup": True, "net_arch": [64, 64]},
+}
 # 40 updates every 10 steps, so a target copied every 100 updates is one copied every 25 steps.
 CHAIN = {
     "learning_rate": 1e-3,
@@ -57,9 +61,8 @@ AGENTS = {"EpsilonDQN": ("EpsilonDQN", {}), "LMCDQN": ("LMCDQN", {}), "FG-ULMCDQ
 
 
 def ours(settings):
-    """Our agents with these settings. A Langevin agent's "classic" does no rescaling, as SB3's DQN does none."""
-    presets = {name: {} if name == "EpsilonDQN" else {"preset": "classic"} for name in AGENTS}
-    return {name: (f"sb3_lmc:{agent}", presets[name] | settings | own) for name, (agent, own) in AGENTS.items()}
+    """Our agents with these settings. The "paper" preset scales nothing, as SB3's DQN doesn't."""
+    return {name: (f"sb3_lmc:{agent}", {"preset": "paper"} | settings | own) for name, (agent, own) in AGENTS.items()}
 
 
 def peers(settings, of_sb3=None, of_sbx=None):
@@ -73,7 +76,7 @@ CARTPOLE = peers({}, None, {"train_freq": 4, "target_update_interval": 10_000, "
 DEFAULTS = {name: (f"sb3_lmc:{name}", {}) for name in ("LMCDQN", "ULMCDQN")}
 # Each task's env, its copies, the steps of one round, and each agent's class and settings.
 TASKS = {
-    "The N-chain protocol": ("sb3_lmc/NChain100-v0", 1, 2000, CHAIN_PEERS | ours({"preset": "paper"})),
+    "The N-chain protocol": ("sb3_lmc/NChain100-v0", 1, 2000, CHAIN_PEERS | ours({})),
     "CartPole at SB3's defaults": ("CartPole-v1", 1, 10_000, CARTPOLE | ours(SB3_DEFAULTS)),
     "The same in 16 envs": ("CartPole-v1", 16, 48_000, CARTPOLE | ours(SB3_DEFAULTS)),
     'CartPole at our "default" preset': (
@@ -176,7 +179,7 @@ def first():
 
 
 def width():
-    """Where torch catches up, which decides `WIDE` in `dqn/learners/choice.py`."""
+    """Where torch catches up, which decides `WIDE` in `dqn/learners/compiled/support.py`."""
     for units, batch_size in ((64, 32), (256, 128), (512, 128), (1024, 128), (1024, 512)):
         costs = []
         for backend in ("numba", "torch"):

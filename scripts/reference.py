@@ -21,7 +21,7 @@ import gymnasium as gym
 
 import sb3_lmc
 from sb3_lmc import cli
-from sb3_lmc.dqn.settings import fields_of
+from sb3_lmc.dqn.configuration import fields_of
 
 MARKER = re.compile(r"<!-- reference: (.+?) -->")
 # What the manual tells users to subclass, import or read, beyond each package's `__all__`.
@@ -183,7 +183,7 @@ def _presets() -> Iterator[str]:
     for agent in (getattr(sb3_lmc, name) for name in sb3_lmc.__all__ if name.endswith("DQN")):
         rows = (
             [f"`{name}`", *(cell(values.get(name, field.default)) for values in agent.presets.values())]
-            for name, field in sorted(fields_of(agent.recipe.kinds).items())
+            for name, field in sorted(fields_of(*agent.recipe.kinds).items())
         )
         yield f"## {agent.__name__}\n\n" + _table(["Setting", *(f'`"{key}"`' for key in agent.presets)], rows)
 
@@ -224,6 +224,14 @@ def on_page_markdown(markdown: str, **_: Any) -> str:
     return MARKER.sub(lambda at: "\n\n".join(TABLES[at[1]]() if at[1] in TABLES else _package(at[1])), markdown)
 
 
+def _as_item(parameter: re.Match) -> str:
+    meaning, *keys = re.split(r"\n    (?=`\w+`:)", parameter[2])
+    return (
+        "\n    - ".join([f"- `{parameter[1]}`: {' '.join(meaning.split())}", *(" ".join(key.split()) for key in keys)])
+        + "\n"
+    )
+
+
 class LiveDocstrings(griffe.Extension):
     """Shows each public docstring as it is at run time, with the arguments that it inherits or borrows."""
 
@@ -232,6 +240,8 @@ class LiveDocstrings(griffe.Extension):
             home, _dot, title = path.rpartition(".")
             listed = (f":param {name}: {meaning}" for name, meaning in descriptions(thing).items())
             lines = [f"`from {home} import {title}`", "", _PARAMETER.sub("", _own_text(thing)).strip(), "", *listed]
+            if inspect.isclass(thing) and sb3_lmc.dqn.BaseDQN in thing.__bases__:  # Their arguments keep their groups.
+                lines[2:] = [_PARAMETER.sub(_as_item, _own_text(thing))]
             found = pkg[_source(thing).removeprefix("sb3_lmc.")]
             found.docstring = griffe.Docstring("\n".join(lines), parent=found, parser=loader.docstring_parser)
 

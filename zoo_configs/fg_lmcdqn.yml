@@ -1,10 +1,9 @@
 # FG-LMCDQN: `LMCDQN` with the Feel-Good term.
 # docs/zoo.md explains the entries, and what their comments mean.
 
-# Untried: the classic preset.
+# Untried: the default preset.
 default: &default
   policy: MlpPolicy
-  preset: classic
   n_timesteps: 100000
   feel_good: 0.001
 

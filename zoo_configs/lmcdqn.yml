@@ -1,10 +1,9 @@
 # Adam LMCDQN: `LMCDQN` with no Feel-Good term.
 # docs/zoo.md explains the entries, and what their comments mean.
 
-# Untried: the classic preset.
+# Untried: the default preset.
 default: &default
   policy: MlpPolicy
-  preset: classic
   n_timesteps: 100000
 
 # Tuned here: the paper's N-chain protocol, with the best of six settings in benchmarks/nchain_tune.py.
@@ -50,12 +49,12 @@ sb3_lmc/HardTree-v0: *default
 sb3_lmc/RandomMDP-v0: *default
 FrozenLake-v1: *default
 
-# Tuned here: the classic preset.
+# Tuned here: the default preset.
 CartPole-v1:
   <<: *default
   n_timesteps: 100000
 
-# Tuned here: the classic preset.
+# Tuned here: the default preset.
 Acrobot-v1:
   <<: *default
   n_timesteps: 100000

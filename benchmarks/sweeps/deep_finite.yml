@@ -11,7 +11,7 @@ envs:
   - {id: CliffWalking-v1, timesteps: 1e4}
 agents:
   Deep preset: {algo: ulmcdqn, params: {preset: deep}}
-  Unsolved: {algo: ulmcdqn, params: {preset: deep, solve_cycles: false}}
+  Unsolved: {algo: ulmcdqn, params: {preset: deep, deep_kwargs: {solve_cycles: false}}}
 seeds: 5
 eval_freq: 1e9  # only the final model is evaluated
 n_eval_episodes: 10

@@ -6,11 +6,11 @@ envs:
 agents:
   Explore: {algo: ulmcdqn, params: &explore {preset: explore, n_envs: 8, callback: explore_envs.Deployed}}
   No W: {algo: ulmcdqn, params: {<<: *explore, explore_share: 0, callback: {explore_envs.Deployed: {agent: No W}}}}
-  No loop breaker: {algo: ulmcdqn, params: {<<: *explore, loop_breaker: 0, callback: {explore_envs.Deployed: {agent: No loop breaker}}}}
-  No novelty in Q: {algo: ulmcdqn, params: {<<: *explore, novelty_weight: 0, callback: {explore_envs.Deployed: {agent: No novelty in Q}}}}
-  No discoveries: {algo: ulmcdqn, params: {<<: *explore, discovery_bonus: 0, callback: {explore_envs.Deployed: {agent: No discoveries}}}}
-  No first tries: {algo: ulmcdqn, params: {<<: *explore, first_tries: 0, callback: {explore_envs.Deployed: {agent: No first tries}}}}
-  No idle cost: {algo: ulmcdqn, params: {<<: *explore, idle_cost: 0, callback: {explore_envs.Deployed: {agent: No idle cost}}}}
+  No loop breaker: {algo: ulmcdqn, params: {<<: *explore, explorer_kwargs: {loop_breaker: 0}, callback: {explore_envs.Deployed: {agent: No loop breaker}}}}
+  No novelty in Q: {algo: ulmcdqn, params: {<<: *explore, explorer_kwargs: {novelty_weight: 0}, callback: {explore_envs.Deployed: {agent: No novelty in Q}}}}
+  No discoveries: {algo: ulmcdqn, params: {<<: *explore, explorer_kwargs: {discovery_bonus: 0}, callback: {explore_envs.Deployed: {agent: No discoveries}}}}
+  No first tries: {algo: ulmcdqn, params: {<<: *explore, explorer_kwargs: {first_tries: 0}, callback: {explore_envs.Deployed: {agent: No first tries}}}}
+  No idle cost: {algo: ulmcdqn, params: {<<: *explore, explorer_kwargs: {idle_cost: 0}, callback: {explore_envs.Deployed: {agent: No idle cost}}}}
   No advantage learning: {algo: ulmcdqn, params: {<<: *explore, advantage_learning: 0, callback: {explore_envs.Deployed: {agent: No advantage learning}}}}
   No best episodes: {algo: ulmcdqn, params: {<<: *explore, best_share: 0, callback: {explore_envs.Deployed: {agent: No best episodes}}}}
   No averaging: {algo: ulmcdqn, params: {<<: *explore, average_over: 0, callback: {explore_envs.Deployed: {agent: No averaging}}}}

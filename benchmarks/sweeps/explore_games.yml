@@ -7,7 +7,7 @@ agents:
   Explore: {algo: ulmcdqn, params: {preset: explore, n_envs: 8, callback: explore_envs.Deployed}}
   No stepping back:
     algo: ulmcdqn
-    params: {preset: explore, n_envs: 8, step_back: 0, callback: {explore_envs.Deployed: {agent: No stepping back}}}
+    params: {preset: explore, n_envs: 8, explorer_kwargs: {step_back: 0}, callback: {explore_envs.Deployed: {agent: No stepping back}}}
   Epsilon-greedy, same network:
     algo: epsilon_dqn
     params:

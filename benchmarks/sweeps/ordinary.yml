@@ -30,7 +30,7 @@ agents:
   DQN, defaults: {algo: epsilon_dqn, params: {preset: default}}
   DQN, tuned: {algo: epsilon_dqn}
   Random play: {algo: "ordinary_envs:RandomPlay", train: false}
-  ULMCDQN, no noise: {algo: ulmcdqn, params: {preset: default, inverse_temperature: 1e30, friction: 100, bias_factor: 100}}
+  ULMCDQN, no noise: {algo: ulmcdqn, params: {preset: default, inverse_temperature: 1e30}}
   ULMCDQN, no epsilon: {algo: ulmcdqn, params: {preset: default, exploration_initial_eps: 0}}
 seeds: 5
 eval_freq: 1e9  # only the final model is evaluated

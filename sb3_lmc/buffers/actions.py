@@ -21,13 +21,15 @@ class ActionNumbers:
     """
 
     def __init__(self, space: spaces.Space) -> None:
+        if not isinstance(space, SPACES):
+            raise InputError(f"The actions must be Discrete, MultiDiscrete or MultiBinary, and these are {space}.")
         self.table: np.ndarray | None = None
         self.shape = space.shape or ()
         if isinstance(space, spaces.Discrete):
             self.count, self.start = int(space.n), int(space.start)
             return
         multi = isinstance(space, spaces.MultiDiscrete)
-        self.sizes = space.nvec.ravel().tolist() if multi else [2] * math.prod(self.shape)  # type: ignore[attr-defined]
+        self.sizes = space.nvec.ravel().tolist() if multi else [2] * math.prod(self.shape)  # type: ignore[union-attr]
         self.count, self.start = math.prod(self.sizes), 0
         if self.count > MAX_COMBINATIONS:
             raise InputError(

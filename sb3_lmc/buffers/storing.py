@@ -42,7 +42,7 @@ def _open_episode(buffer: Any, env: int, observation: Observation, contents: byt
 
 
 def _end_episode(buffer: Any, env: int, info: dict[str, Any]) -> None:
-    buffer.timeouts[buffer.pos, env] = buffer.handle_timeout_termination and info.get("TimeLimit.truncated", False)
+    buffer.timeouts[buffer.pos, env] = buffer.handle_timeout_termination and bool(info.get("TimeLimit.truncated"))
     close_episode(buffer, env)
 
 

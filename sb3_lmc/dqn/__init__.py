@@ -1,13 +1,13 @@
 """The DQN agents: one shell around a learner, an actor and a replay selector."""
 
+from sb3_lmc.common.checks import DivergenceError
 from sb3_lmc.dqn.actors import Actor, Situation
-from sb3_lmc.dqn.base import BaseDQN, DivergenceError
-from sb3_lmc.dqn.baselines import BootstrappedDQN, EpsilonDQN, NoisyDQN
-from sb3_lmc.dqn.callbacks import ExactCheckpointCallback, latest_checkpoint
-from sb3_lmc.dqn.checkpoint import FreshEpisodeWarning
-from sb3_lmc.dqn.langevin import LMCDQN, ULMCDQN
+from sb3_lmc.dqn.agents import LMCDQN, ULMCDQN, BootstrappedDQN, EpsilonDQN, NoisyDQN
 from sb3_lmc.dqn.masks import FinalActionMask
 from sb3_lmc.dqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_lmc.dqn.shell.base import BaseDQN
+from sb3_lmc.dqn.shell.callbacks import ExactCheckpointCallback, latest_checkpoint
+from sb3_lmc.dqn.shell.checkpoints import FreshEpisodeWarning
 from sb3_lmc.dqn.watchdog import StuckWarning
 
 __all__ = [

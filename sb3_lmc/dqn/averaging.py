@@ -1,14 +1,14 @@
 """Between calls of `learn`, Q holds a mean of its latest weights, which acts better than any one of them."""
 
-import zlib
 from typing import Any
 
 import numpy as np
 import torch
 
 from sb3_lmc.buffers.batches import Batches
-from sb3_lmc.dqn.policies import trainable
-from sb3_lmc.dqn.stages import Stage, Supplies
+from sb3_lmc.dqn.parts import Context, UpdateHook
+from sb3_lmc.networks.edits import checksums
+from sb3_lmc.networks.q_network import trainable
 from sb3_lmc.persistence.interrupts import uninterrupted
 
 Weights = dict[str, np.ndarray]
@@ -33,22 +33,13 @@ def _write(network: Any, weights: Weights) -> None:
                 weight.copy_(torch.as_tensor(weights[name]))
 
 
-def _checksums(network: Any) -> dict[str, int]:
-    return {name: zlib.crc32(_array(weight).tobytes()) for name, weight in network.named_parameters()}
-
-
-def _glance(network: Any) -> list[list[float]]:
-    """Entries from all over each parameter. Checksums would cost as much as an update."""
-    return [weight.detach().flatten()[:: weight.numel() // _GLANCED | 1].tolist() for weight in network.parameters()]
-
-
-class WeightAverage(Stage):
+class WeightAverage(UpdateHook):
     """An exponential mean of Q's weights. Training never sees it: it goes on from the sampler's own weights.
 
-    :param span: The mean's age, in updates. At 0 the stage only gives back the sampler's weights that it holds.
+    :param span: The mean's age, in updates. At 0 the hook only gives back the sampler's weights that it holds.
     :ivar sampled: The sampler's weights, while Q holds the mean.
     :ivar left: The checksums of Q as training left it, until it goes on.
-    :ivar seen: A glance at Q, while code of the user's may change it between two updates.
+    :ivar seen: Checksums of a sample of Q, while code of the user's may change it between two updates.
     """
 
     def __init__(self, span: int) -> None:
@@ -56,7 +47,7 @@ class WeightAverage(Stage):
         self.mean: Weights = {}
         self.sampled: Weights = {}
         self.left: dict[str, int] | None = None
-        self.seen: list[list[float]] | None = None
+        self.seen: dict[str, int] | None = None
 
     def _with(self, weights: Weights) -> Weights:
         """The mean with the newest weights in it. A weight that it doesn't know is taken as it is."""
@@ -76,18 +67,18 @@ class WeightAverage(Stage):
 
     def watch(self, network: Any) -> None:
         """Code of the user's may run before the next update."""
-        self.seen = _glance(network) if self.mean else None
+        self.seen = checksums(network, _GLANCED) if self.mean else None
 
     def notice_changes(self, network: Any) -> None:
         """Start afresh if Q has changed since `watch`."""
-        if self.seen is not None and self.seen != _glance(network):
+        if self.seen is not None and self.seen != checksums(network, _GLANCED):
             self._forget()
         self.seen = None
 
-    def finish(self, batches: Batches, supplies: Supplies) -> None:
+    def after_update(self, batches: Batches, context: Context) -> None:
         self.updates, self.waited = self.updates + len(batches.actions), self.waited + len(batches.actions)
         if self.waited >= _PERIOD and self.span:
-            self.mean, self.waited = self._with(_read(supplies.network)), 0
+            self.mean, self.waited = self._with(_read(context.network)), 0
 
     @uninterrupted
     def pause(self, network: Any, averaged: bool) -> None:
@@ -97,7 +88,7 @@ class WeightAverage(Stage):
             if averaged:
                 self.sampled = {name: weight.copy() for name, weight in _read(network).items()}
                 _write(network, self._with(self.sampled))
-            self.left = _checksums(network)
+            self.left = checksums(network)
 
     def resume(self, network: Any) -> None:
         """Put the sampler's weights back. If the user has changed Q, start afresh from that."""
@@ -106,7 +97,7 @@ class WeightAverage(Stage):
 
     @uninterrupted
     def _take_back(self, network: Any) -> None:
-        if self.left != _checksums(network):
+        if self.left != checksums(network):
             self._forget()
         elif self.sampled:
             _write(network, self.sampled)
@@ -116,4 +107,4 @@ class WeightAverage(Stage):
         self.watch(network)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "span"}
+        return {key: getattr(self, key) for key in ("updates", "waited", "mean", "sampled", "left", "seen")}

@@ -2,16 +2,22 @@
 
 import copy
 import inspect
-import operator
+import math
 import pkgutil
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from stable_baselines3.dqn.policies import DQNPolicy
 from torch.optim import Optimizer
 
-from sb3_lmc.common.checks import InputError
+from sb3_lmc.common.checks import InputError, number
+from sb3_lmc.dqn.configuration import Configuration, Values, fields_of
+from sb3_lmc.dqn.settings import MomentumSettings, SamplerSettings
+from sb3_lmc.networks.q_network import trainable
 from sb3_lmc.optim import Sampler
+from sb3_lmc.optim.tensors import derive_key
 
 # Torch adds options of this kind from one version to the next, and fills them in when it loads.
 _OPTIONAL = {"foreach", "fused", "capturable", "differentiable", "maximize", "decoupled_weight_decay"}
@@ -21,7 +27,12 @@ def _held(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def is_sb3s_default(policy: Any) -> bool:
+def is_unstable(group: dict[str, Any]) -> bool:
+    """Whether a sampler's momentum grows at each step."""
+    return group.get("lr_scale") != "adam" and group["lr"] * group.get("friction", 0) >= 2
+
+
+def _is_sb3s_default(policy: DQNPolicy) -> bool:
     """Whether a policy built the optimizer that SB3's does, and not one that its author chose."""
     optimizer, parameters = policy.optimizer, list(policy.q_net.parameters())
     if type(optimizer) is not torch.optim.Adam or len(optimizer.param_groups) > 1:
@@ -30,7 +41,7 @@ def is_sb3s_default(policy: Any) -> bool:
     return optimizer.defaults == plain and list(map(id, _held(optimizer))) == list(map(id, parameters))
 
 
-def follow_network(policy: Any, own: bool) -> None:
+def follow_network(policy: DQNPolicy, own: bool) -> None:
     """Give the agent's `own` optimizer the weights that are new or thawed. Warn if a user's has lost its network."""
     optimizer, parameters = policy.optimizer, list(policy.q_net.parameters())
     held, present = set(_held(optimizer)), set(policy.parameters())
@@ -52,14 +63,14 @@ def follow_network(policy: Any, own: bool) -> None:
         optimizer.state.pop(gone, None)
 
 
-def describe(policy: Any) -> dict[str, Any]:
+def describe(policy: DQNPolicy) -> dict[str, Any]:
     """The optimizer's class, and the names of each group's weights: what its `state_dict` leaves out."""
     kind, names = type(policy.optimizer), {weight: name for name, weight in policy.named_parameters()}
     groups = [[names.get(weight) for weight in group["params"]] for group in policy.optimizer.param_groups]
     return {"class": f"{kind.__module__}:{kind.__qualname__}", "groups": groups}
 
 
-def rebuild(policy: Any, description: dict[str, Any], state: dict[str, Any]) -> None:
+def rebuild(policy: DQNPolicy, description: dict[str, Any], state: dict[str, Any]) -> None:
     """Give the policy the optimizer that it was saved with, if its class and its weights can be found."""
     weights = dict(policy.named_parameters())
     if description == describe(policy) or not all(name in weights for group in description["groups"] for name in group):
@@ -83,7 +94,7 @@ def usable_state(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
     for group in saved:
         fits &= optimizer.defaults.keys() - _OPTIONAL <= group.keys()
         fits &= ("noise_key" in group) == isinstance(optimizer, Sampler)
-        fits &= "noise_key" not in group or group.keys() - {"initial_lr"} <= present[0].keys()
+        fits &= "noise_key" not in group or group.keys() - {"initial_lr", "lr_scale"} <= present[0].keys()
     if fits:
         return copy.deepcopy(state)
     warnings.warn(
@@ -117,22 +128,117 @@ class UnfitWeightsError(InputError, RuntimeError):
     """It is a `RuntimeError` too, as torch's own is."""
 
 
-class SamplerLink:
-    """Writes the agent's settings into its sampler, and notices a user's edits to the sampler itself.
+def _layers_of(policy: DQNPolicy) -> list[str]:
+    """The kinds of torch's own layers in the Q network, which a file's weights don't show."""
+    kinds = map(type, policy.q_net.modules())
+    return [kind.__name__ for kind in kinds if kind.__module__.startswith("torch.nn.modules.")]
 
-    :param names: The settings that the sampler takes.
+
+def structure_of(policy: DQNPolicy) -> dict[str, Any]:
+    """What a policy's `state_dict` and its optimizer's leave out."""
+    return {"optimizer": describe(policy), "layers": _layers_of(policy)}
+
+
+def usable_parameters(
+    wrapper: DQNPolicy, given: dict[str, Any], exact_match: bool, structure: dict[str, Any] | None
+) -> dict[str, Any]:
+    """What `set_parameters` was given, as a dict that will load whole.
+
+    :param wrapper: The policy, perhaps inside `torch.compile`'s wrapper.
+    :param structure: What `structure_of` gave as the parameters were saved, if that is known.
+    """
+    parameters, policy = dict(given), getattr(wrapper, "_orig_mod", wrapper)
+    if structure and structure["layers"] not in (None, _layers_of(policy)):
+        warnings.warn(
+            "The saved network had layers that were replaced after it was built, and the loaded one has them as built. "
+            "Replace them again, or build them in a subclass of the policy.",
+            stacklevel=2,
+        )
+    if "policy" in parameters:
+        check_weights(policy, parameters["policy"], exact_match)
+        if policy is not wrapper:
+            parameters["policy"] = {f"_orig_mod.{name}": weight for name, weight in parameters["policy"].items()}
+    if "policy.optimizer" in parameters:
+        if structure and structure["optimizer"]:
+            rebuild(policy, structure["optimizer"], parameters["policy.optimizer"])
+        parameters["policy.optimizer"] = usable_state(policy.optimizer, parameters["policy.optimizer"])
+    return parameters
+
+
+class OptimizerLink:
+    """Gives a policy the agent's optimizer, writes the settings into it, and reads back a user's edits to it.
+
+    :param kind: The class of the agent's sampler, or None if it has Adam.
+    :param policy_kwargs: The user's. An `optimizer_class` among them replaces the agent's.
+    :param warn: Called with each warning.
+    :ivar names: The settings that the sampler takes, beside its step size.
+    :ivar own: The optimizer that the agent or `policy_kwargs` chose, and that may be given new weights.
     """
 
-    def __init__(self, names: list[str]) -> None:
-        self.names, self.read = names, operator.itemgetter(*names, *names[:1])  # always a tuple
-        self.written: tuple | None = None
+    def __init__(
+        self, kind: type[Sampler] | None, settings: Configuration, policy_kwargs: Values, warn: Callable[[str], None]
+    ) -> None:
+        self.is_named, self.options = "optimizer_class" in policy_kwargs, policy_kwargs.get("optimizer_kwargs") or {}
+        self.kind, self.warn = None if self.is_named else kind, warn
+        taken = {} if kind is None else inspect.signature(kind).parameters
+        passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+        names = [name for name in fields_of(SamplerSettings, MomentumSettings) if name in settings.values]
+        self.names = [name for name in names if passes_on or name in taken or name == "lr_scale"]
+        self.written: Values = {}
+        self.own: Optimizer | None = None
 
-    def edits(self, group: dict[str, Any]) -> dict[str, Any]:
-        """The settings in a param group that are no longer what was written."""
-        if self.written is None or (now := self.read(group)) == self.written:
-            return {}
-        return {name: new for name, new, old in zip(self.names, now, self.written, strict=False) if new != old}
+    def make(self, parameters: list[torch.nn.Parameter], rate: float, seed: int, settings: Configuration) -> Optimizer:
+        """A new sampler, with the settings as they are at the start of a run, or Adam."""
+        if self.kind is None:
+            return torch.optim.Adam(parameters, lr=rate, **self.options)
+        if self.options:
+            raise InputError(
+                "A Langevin agent takes its sampler's settings as arguments of its own, such as `eps=`. "
+                "Move them out of `optimizer_kwargs`, or give an `optimizer_class` too."
+            )
+        values = {name: settings.at(name, 1) for name in self.names if name != "lr_scale"}
+        return self.kind(parameters, lr=rate, seed=seed, **values)
 
-    def write(self, optimizer: Optimizer, values: dict[str, Any]) -> None:
-        optimizer.param_groups[0].update(values)
-        self.written = self.read(values)
+    def install(self, policy: DQNPolicy, make: Callable[[list[torch.nn.Parameter]], Optimizer]) -> None:
+        """Put what `make` gives in place of a new policy's optimizer, unless the user has chosen that one."""
+        if self.is_named:
+            self.own = policy.optimizer
+        elif _is_sb3s_default(policy):
+            self.own = policy.optimizer = make(list(trainable(policy.q_net).values()))
+        elif self.kind or self.options:
+            self.warn(
+                f"{type(policy).__name__} builds an optimizer of its own, which replaces the agent's and ignores its "
+                "settings. To train with the agent's, leave the policy's optimizer as SB3 makes it."
+            )
+
+    def group(self, optimizer: Optimizer) -> dict[str, Any]:
+        """The param group that the settings are for. An empty dict, if the optimizer is not the agent's sampler."""
+        return optimizer.param_groups[0] if type(optimizer) is self.kind else {}
+
+    def edits(self, optimizer: Optimizer) -> Values:
+        """The settings in the param group that are no longer what was written."""
+        group = self.group(optimizer)
+        return {name: group[name] for name, old in self.written.items() if group.get(name, old) != old}
+
+    def write(self, optimizer: Optimizer, settings: Configuration, remaining: float) -> None:
+        """Give the sampler the settings' values for when this share of the run is left."""
+        self.written = {name: settings.at(name, remaining) for name in self.names}
+        self.group(optimizer).update(self.written)
+        # `learning_rate` goes to every group, and must mean the same in each.
+        for group in optimizer.param_groups if self.group(optimizer) and "lr_scale" in self.written else ():
+            group["lr_scale"] = self.written["lr_scale"]
+
+    def set_rate(self, optimizer: Optimizer, rate: Any) -> None:
+        """Give every group the learning rate that a schedule has returned."""
+        rate = rate if type(rate) is float and 0 <= rate < math.inf else number("learning_rate", rate, at_least=0)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        if is_unstable(group):
+            self.warn(
+                "`learning_rate` times `friction` is 2 or more, so the momentum grows at each step and training will "
+                "diverge. Lower one of them until their product is below 1."
+            )
+
+    def restart_noise(self, optimizer: Optimizer, seed: int) -> None:
+        """Start the sampler's noise from this seed."""
+        self.group(optimizer)["noise_key"] = derive_key(seed)

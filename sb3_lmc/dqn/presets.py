@@ -1,61 +1,113 @@
-"""The values that a preset gives to each setting left at None."""
+"""A preset is a pure function from a task to the value of each setting. A user's arguments then replace those values.
+
+The explore and deep presets are in their own folders.
+"""
 
 import math
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from sb3_lmc.dqn.settings import ChainSettings
+from gymnasium import spaces
 
-Settings = dict[str, Any]
+from sb3_lmc.dqn.configuration import Values, replaced
 
-SB3_DEFAULTS: Settings = {
-    "learning_rate": 1e-4,
-    "buffer_size": 1_000_000,
-    "learning_starts": 100,
-    "batch_size": 32,
-    "tau": 1.0,
-    "gamma": 0.99,
-    "train_freq": 4,
-    "gradient_steps": 1,
-    "n_steps": 1,
-    "target_update_interval": 10_000,
-    "exploration_fraction": 0.1,
-    "exploration_initial_eps": 1.0,
-    "exploration_final_eps": 0.05,
-    "max_grad_norm": 10.0,
-    "target_update_gradient_steps": 0,
-    "exploration_steps": 0,
-    "random_warmup": True,
-    "net_arch": None,
-    "double_q": False,
-    "dueling": False,
-    "loss": "huber",
-    "even_replay": False,
-}
 
-# For the agents that explore without ε: Bootstrapped DQN, NoisyNet and the Langevin agents' "classic".
-ORDINARY_TASKS: Settings = SB3_DEFAULTS | {
-    "learning_rate": 1e-3,
-    "learning_starts": 1000,
-    "batch_size": 128,
-    "train_freq": 16,
-    "gradient_steps": 4,
-    "n_steps": 16,
-    "target_update_interval": 250,
-    "exploration_initial_eps": 0.0,
-    "exploration_final_eps": 0.0,
-    "max_grad_norm": math.inf,
-    "double_q": True,
-    "loss": "mse",
-}
+@dataclass(frozen=True)
+class Task:
+    """All that a preset may depend on: the env, and the policy and the buffer that it is learned with."""
 
-# The N-chain protocol of Ishfaq et al. (2024).
-PAPER: Settings = {
+    observation_space: spaces.Space | None = None
+    n_actions: int = 2
+    n_envs: int = 1
+    extractor: Literal["none", "cnn", "other"] = "none"
+    """What the policy does to an observation: flatten it, put it through SB3's own untrained CNN, or something else."""
+    replay: Literal["own", "sampled", "other", "her"] = "own"
+    """The agent's own buffer, a subclass of it that overrides `sample`, any other, or `HerReplayBuffer`."""
+    edits_batches: bool = False
+    """Whether a subclass's `_prepare` adds to what replay holds."""
+
+
+class Preset(dict[str, Any]):
+    """Call it with a `Task` for its values there. As a dict it holds those for one env with vector observations.
+
+    `preset | {"gamma": 0.9}` is the preset with that value in place of its own, as an argument would put it.
+    """
+
+    def __init__(self, function: Callable[[Task], Values]) -> None:
+        super().__init__(function(Task()))
+        self.function = function
+
+    def __call__(self, task: Task) -> Values:
+        return self.function(task)
+
+    def __or__(self, changes: Mapping[str, Any]) -> "Preset":  # type: ignore[override]
+        return Preset(lambda task: replaced(self(task), changes))
+
+
+def resolve(presets: Mapping[str, Mapping[str, Any]], name: str, task: Task) -> Values:
+    """The values of one of an agent's presets. One that is a plain dict lists changes to the default, or to SB3's."""
+    preset = presets[name]
+    if isinstance(preset, Preset):
+        values = preset(task)
+    else:
+        values = replaced(sb3_defaults(task) if name == "default" else resolve(presets, "default", task), preset)
+    if task.replay in ("other", "her"):  # Only our own buffer knows episodes and pairs.
+        values |= {"n_steps": 1, "even_replay": False}
+    if task.replay == "her" and values["learning_starts"] < 100:  # It can't be sampled until an episode has ended.
+        values["learning_starts"] = 1000
+    return values
+
+
+def sb3_defaults(task: Task) -> Values:
+    """The defaults of SB3's DQN."""
+    return {
+        "learning_rate": 1e-4,
+        "buffer_size": 1_000_000,
+        "learning_starts": 100,
+        "batch_size": 32,
+        "tau": 1.0,
+        "gamma": 0.99,
+        "train_freq": 4,
+        "gradient_steps": 1,
+        "n_steps": 1,
+        "target_update_interval": 10_000,
+        "exploration_fraction": 0.1,
+        "exploration_initial_eps": 1.0,
+        "exploration_final_eps": 0.05,
+        "max_grad_norm": 10.0,
+        "random_warmup": True,
+        "net_arch": None,
+        "double_q": False,
+        "dueling": False,
+        "loss": "huber",
+    }
+
+
+def without_epsilon(task: Task) -> Values:
+    """The default of Bootstrapped DQN and NoisyNet, and the base of each preset of the Langevin agents."""
+    return sb3_defaults(task) | {
+        "learning_rate": 1e-3,
+        "learning_starts": 1000,
+        "batch_size": 128,
+        "train_freq": 16,
+        "gradient_steps": 4,
+        "n_steps": 16,
+        "target_update_interval": 250,
+        "exploration_initial_eps": 0.0,
+        "exploration_final_eps": 0.0,
+        "max_grad_norm": math.inf,
+        "double_q": True,
+        "loss": "mse",
+    }
+
+
+# The N-chain protocol of Ishfaq et al. (2024), for any agent.
+PAPER: Values = {
     "learning_rate": 1e-3,
     "buffer_size": 10_000,
     "learning_starts": 32,
     "batch_size": 32,
-    "tau": 1.0,
-    "gamma": 0.99,
     "train_freq": 10,
     "gradient_steps": 40,
     "n_steps": 1,
@@ -64,116 +116,38 @@ PAPER: Settings = {
     "random_warmup": False,
     "net_arch": [32, 32],
     "double_q": False,
-    "dueling": False,
     "loss": "mse",
 }
+LMC_PAPER: Values = {"lr_scale": "paper", "inverse_temperature": 1e8, "bias_factor": 1.0, "betas": (0.9, 0.999)}
+ULMC_PAPER: Values = LMC_PAPER | {"friction": 0.1, "noise_on": "weights"}
 
-LMC_PAPER: Settings = {"learning_rate": 1e-3, "inverse_temperature": 1e8, "bias_factor": 1.0, "weight_decay": 0.0}
-ULMC_PAPER: Settings = LMC_PAPER | {"friction": 0.1, "noise_on": "weights"}
-LMC_DEFAULT: Settings = {"learning_rate": 1e-4, "inverse_temperature": 500.0, "bias_factor": 30.0, "weight_decay": 0.01}
-# This step size over this friction is LMC's step size, so that the two drift alike.
-ULMC_DEFAULT: Settings = {**LMC_DEFAULT, "learning_rate": 3e-3, "friction": 30.0, "noise_on": "momentum"}
-
-# What the Langevin agents' "default" changes in "classic". `LangevinRecipe.adapt` fits it to the problem.
-ROBUST: Settings = {
-    "batch_size": 64,
-    "gradient_steps": 16,
-    "n_steps": 3,
-    "target_update_gradient_steps": 1,
-    "tau": 0.005,
-    "exploration_initial_eps": 1.0,
-    "exploration_final_eps": 0.05,
-    "exploration_steps": 5000,
-    "max_grad_norm": 10.0,
-    "rescale": True,
+LMC: Values = {
+    "lr_scale": "adam",
     "inverse_temperature": 1e4,
-    "weight_decay": 0.0,
-}
-# Torch trains a features extractor or draws from another buffer, and there one update for each step would be slow.
-ROBUST_IN_TORCH: Settings = {"gradient_steps": 4, "tau": 0.02}
-LMC_ROBUST: Settings = {"learning_rate": 1e-3 / 30, "betas": (0.9, 0.99)}
-# ULMC's momentum takes the place of Adam's. With both, the weights swing, and the maximum turns that into values that
-# grow without end.
-ULMC_ROBUST: Settings = {"learning_rate": 1e-3, "bias_factor": 100.0, "friction": 100.0, "betas": (0.0, 0.99)}
-
-ONE_CHAIN: Settings = {name: value for name, value in vars(ChainSettings()).items() if name != "feel_good"}
-ONE_CHAIN["input_code"] = "none"
-
-# `LangevinRecipe.adapt` sets `net_arch` and `input_code` from the spaces.
-DEEP: Settings = {
-    "learning_starts": 0,
-    "batch_size": 64,
-    "train_freq": 4,
-    "gradient_steps": 2,
-    "n_steps": 1,
-    "target_update_gradient_steps": 1,
-    "random_warmup": False,
-    "double_q": False,
-    "even_replay": True,
-    "n_chains": 16,
-    "units_per_action": True,
-    "prior_scale": 4.0,
-    "prior_rate": 1e-6,
-    "bounded_step": True,
-    "step_fraction": 0.1,
-    "pair_statistics": True,
-    "solve_cycles": True,
-    "continuous_n_steps": 6,
-}
-DEEP_UNITS_PER_ACTION = 32
-
-# These are for one env and no features extractor. `LangevinRecipe.adapt` fits them to others.
-EXPLORE: Settings = {
-    "buffer_size": 300_000,
-    "learning_starts": 1000,
-    "batch_size": 128,
-    # Updates made together share the cost of drawing from replay, which is as much as a compiled update's.
-    "train_freq": 64,
-    "gradient_steps": 4,
-    "input_code": "auto",
-    "n_steps": 5,
-    "target_update_gradient_steps": 100,
-    "exploration_initial_eps": 0.02,
-    "exploration_final_eps": 0.02,
-    "net_arch": [128, 128],
-    "dueling": True,
-    "layer_norm": True,
-    "normalize_rewards": True,
-    "advantage_learning": 0.5,
-    "best_share": 0.125,
-    "explore_share": 0.5,
-    "loop_breaker": 0.5,
-    "novelty_weight": 0.01,
-    "idle_cost": 0.03,
-    "step_back": 0.9,
-    "average_over": 500,
-    # With the step sizes below, the drift is Adam's at 5e-4, and each update adds noise of variance 1e-7.
-    "bias_factor": 1000.0,
-    "inverse_temperature": 10.0,
+    "bias_factor": 30.0,
     "betas": (0.9, 0.99),
-    "eps": 1e-7,
     "weight_decay": 0.0,
 }
-LMC_EXPLORE: Settings = {"learning_rate": 5e-7}
-ULMC_EXPLORE: Settings = {"learning_rate": 5e-4, "friction": 1000.0}
-EXPLORE_BATCH_IN_TORCH = 32  # A features extractor learns more from a second of small batches than of large ones.
+# ULMC's momentum takes the place of Adam's. With both, the weights swing, and the maximum over actions turns that into
+# values that grow without end.
+ULMC: Values = LMC | {"bias_factor": 100.0, "betas": (0.0, 0.99), "friction": 100.0, "noise_on": "momentum"}
 
 
-def _of_langevin(sampler: Settings, **changes: Settings) -> dict[str, Settings]:
-    """Each preset is "classic" with some changes."""
-    classic = ORDINARY_TASKS | ONE_CHAIN | {"betas": (0.9, 0.999)} | sampler
-    return {name: classic | own for name, own in {**changes, "deep": DEEP, "classic": {}}.items()}
-
-
-LMC_PRESETS = _of_langevin(
-    LMC_DEFAULT, default=ROBUST | LMC_ROBUST, paper=PAPER | LMC_PAPER, explore=EXPLORE | LMC_EXPLORE
-)
-ULMC_PRESETS = _of_langevin(
-    ULMC_DEFAULT, default=ROBUST | ULMC_ROBUST, paper=PAPER | ULMC_PAPER, explore=EXPLORE | ULMC_EXPLORE
-)
-
-
-def origin_of(default: Settings) -> tuple[dict[str, Settings], Settings]:
-    """The presets that a Langevin agent's "default" is built on, and what a subclass has changed in it."""
-    ours = ULMC_PRESETS if "friction" in default else LMC_PRESETS
-    return ours, {name: value for name, value in default.items() if value != ours["default"].get(name, value)}
+def langevin_default(task: Task) -> Values:
+    """The Langevin agents' values for ordinary tasks, but for the sampler's."""
+    # Torch trains a features extractor or draws from another buffer, and there one update for each step would be slow.
+    updates = 16 if task.extractor == "none" and task.replay == "own" else 4
+    changes = {
+        "batch_size": 64,
+        "gradient_steps": updates,
+        # A table needs no longer returns, whose random actions would bias it.
+        "n_steps": 1 if isinstance(task.observation_space, spaces.Discrete) else 3,
+        "target_update_gradient_steps": 1,
+        "tau": min(0.08 / updates * task.n_envs, 0.05),  # More envs make no more updates.
+        "exploration_initial_eps": 1.0,
+        "exploration_final_eps": 0.05,
+        "exploration_steps": 5000,
+        "max_grad_norm": 10.0,
+        "rescale": True,
+    }
+    return replaced(without_epsilon(task), changes)

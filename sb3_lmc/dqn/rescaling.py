@@ -7,7 +7,7 @@ then converted back, so that Q is the same function before and after a change of
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,14 +17,14 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from sb3_lmc.buffers.batches import Batches
-from sb3_lmc.dqn.learners.changes import gradient_state, module_hooks, optimizer_hooks, overridden
-from sb3_lmc.dqn.learners.choice import has_its_layers
-from sb3_lmc.dqn.policies import QNetwork
-from sb3_lmc.dqn.stages import Stage
-from sb3_lmc.dqn.towers import Towers
-from sb3_lmc.dqn.update_rule import UpdateRule
+from sb3_lmc.dqn.learners.cache import LearnerCache
+from sb3_lmc.dqn.learners.compiled.support import has_its_layers
+from sb3_lmc.dqn.learners.protocol import Learner, UpdateRule
+from sb3_lmc.dqn.parts import Part
+from sb3_lmc.networks.edits import first_edit
+from sb3_lmc.networks.ensemble import EnsembleMLP
+from sb3_lmc.networks.q_network import QNetwork
 
-Update = Callable[[Batches, UpdateRule], tuple[float, float]]
 _GROWTH = 1.5  # scales are measured again each time that the updates have grown by this factor
 _LARGEST = 128  # no return counts as more units than this, however small the usual one is
 _MOST_INPUTS = 1024
@@ -55,11 +55,10 @@ def _edges_of(network: Any) -> Edges | None:
     if type(network) is not QNetwork or network.head.prior_scale or not has_its_layers(network):
         return None
     layers: Any = network.q_net
-    modules, space = [network, *layers.modules()], network.observation_space
-    trainable, hooked = gradient_state(list(layers.parameters()))
-    if hooked or not all(trainable) or any(module_hooks(modules)) or any(overridden(m, "forward") for m in modules):
+    space = network.observation_space
+    if first_edit([network, *layers.modules(), *layers.parameters()]):
         return None
-    if isinstance(layers, Towers):
+    if isinstance(layers, EnsembleMLP):
         tensors = [layers.weights[0].T, layers.biases[0], layers.weights[-1], layers.biases[-1]]
     else:
         tensors = [layers[0].weight, layers[0].bias, layers[-1].weight, layers[-1].bias]
@@ -67,9 +66,9 @@ def _edges_of(network: Any) -> Edges | None:
         return None
     weight, bias, *last = (tensor.detach().numpy() if tensor.is_cpu else tensor.detach() for tensor in tensors)
     extractor = network.features_extractor
-    is_plain = type(extractor) is FlattenExtractor and not any(module_hooks(extractor.modules()))
+    is_plain = type(extractor) is FlattenExtractor and not first_edit(extractor.modules())
     is_vector = isinstance(space, spaces.Box) and not is_image_space(space) and network.features_dim <= _MOST_INPUTS
-    reads = is_plain and is_vector and network.code is None and not overridden(network, "extract_features")
+    reads = is_plain and is_vector and network.code is None
     return Edges(weight, bias, (last[0], last[1]), space if reads else None)  # type: ignore[arg-type]
 
 
@@ -77,7 +76,7 @@ def edges_of(policy: Any) -> tuple[Edges, Edges] | None:
     """Q's and its target's. None if they are not known to be plain layers, or a user's hook would see the change."""
     online, target = _edges_of(policy.q_net), _edges_of(policy.q_net_target)
     shared = len(list(policy.parameters())) < 2 * len(list(policy.q_net.parameters()))
-    watched = any(optimizer_hooks(policy.optimizer)) or "step" in vars(policy.optimizer)
+    watched = first_edit([policy.optimizer])
     return None if online is None or target is None or shared or watched else (online, target)
 
 
@@ -117,7 +116,7 @@ def _values_in(unit: float, edges: tuple[Edges, Edges]) -> Iterator[None]:
             values *= unit
 
 
-class Rescaling(Stage):
+class Rescaling(Part):
     """Q is learned in units of the median return that isn't 0, from inputs whose range is about [-2, 2].
 
     A coordinate that is only ever 0 or 1 stays as it is. Weights that are still as the agent drew them are taken to
@@ -129,6 +128,8 @@ class Rescaling(Stage):
         self.seen: np.ndarray | None = None  # (3, inputs): the least and largest values, and if any was not 0 or 1
         self.reading: np.ndarray | None = None  # (2, inputs): centres and spreads
         self.drawn: tuple[float, float] | None = None
+        self.learner: Learner | None = None
+        self.edges: tuple[Edges, Edges] | None = None
 
     def _measure_rewards(self, returns: Any, redrawn: tuple[Edges, ...]) -> None:
         sizes = np.abs(returns[returns != 0])
@@ -168,10 +169,16 @@ class Rescaling(Stage):
             if online.space is not None and batches.hot_positions is None:
                 self._measure_inputs(batches.read(batches.rows), online.space, redrawn)
 
-    def around(
-        self, update: Update, batches: Batches, rule: UpdateRule, edges: tuple[Edges, Edges]
-    ) -> tuple[float, float]:
-        """`update(batches, rule)` in the new coordinates. What it reports is in the env's units."""
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"learner": None, "edges": None}
+
+    def around(self, cache: LearnerCache, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
+        """The learner's update in the new coordinates. What it reports is in the env's units."""
+        update, group = cache.learner.update, cache.policy.optimizer.param_groups[0]
+        if cache.learner is not self.learner:
+            self.learner, self.edges = cache.learner, None if cache.needs.compute_loss else edges_of(cache.policy)
+        if (edges := self.edges) is None or not (group["lr"] and group.get("bias_factor")):
+            return update(batches, rule)
         self._measure(batches, rule, edges)
         online, reading = edges[0], self.reading
         unit = 1.0 if rule.huber else self.unit or 1.0  # Huber's threshold is in the env's units.
@@ -196,4 +203,4 @@ class Rescaling(Stage):
         return loss * unit**2, first_value * unit
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {key: getattr(self, key) for key in ("unit", "next_measure", "seen", "reading", "drawn")}

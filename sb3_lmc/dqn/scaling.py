@@ -1,4 +1,4 @@
-"""Stages that follow the replay as it fills, and bring observations and rewards to the scale that a network likes."""
+"""Batch transforms that follow the replay as it fills, and scale observations and rewards for the network."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from sb3_lmc.buffers.batches import CURRENT, NEXT, Batches
-from sb3_lmc.dqn.codes import TYPICAL_ACTIVE, MeanImages
-from sb3_lmc.dqn.stages import Stage, Supplies
+from sb3_lmc.dqn.parts import BatchTransform, Context
 from sb3_lmc.exploration.observations import are_whole, parts
+from sb3_lmc.networks.encoder import TYPICAL_ACTIVE, MeanImages
 
 # The data are measured each time that they double, until there are this many transitions.
 _LAST_MEASURE = 32_768
@@ -35,34 +35,34 @@ def in_pieces(buffer: Any, slots: np.ndarray) -> list[np.ndarray]:
     return [slots[start : start + size] for start in range(0, len(slots), size)]
 
 
-class Follower(Stage):
-    """A stage that takes in the transitions stored since the last update, whoever stored them."""
+class Follower(BatchTransform):
+    """A transform that takes in the transitions stored since the last update, whoever stored them."""
 
     def __init__(self) -> None:
         self.cursor = self.total = self.next_measure = 0
 
-    def align(self, buffer: Any) -> None:
+    def use_buffer(self, buffer: Any) -> None:
         if buffer.added < self.cursor:  # another buffer, or an emptied one
             self.cursor = 0
 
-    def before_draw(self, supplies: Supplies) -> None:
-        buffer = supplies.buffer
-        self.align(buffer)
+    def transform(self, batches: Batches, context: Context) -> None:
+        buffer = context.buffer
+        self.use_buffer(buffer)
         count = min(buffer.added - self.cursor, buffer.size()) * buffer.n_envs
         if count:
             end = buffer.pos * buffer.n_envs
             self.cursor, self.total = buffer.added, self.total + count
             due = 0 <= self.next_measure <= self.total
-            self.take_in(np.arange(end - count, end) % (buffer.buffer_size * buffer.n_envs), due, supplies)
+            self.take_in(np.arange(end - count, end) % (buffer.buffer_size * buffer.n_envs), due, context)
             if due:
                 self.next_measure = min(2 * self.total, _LAST_MEASURE) if self.total < _LAST_MEASURE else -1
 
-    def take_in(self, slots: np.ndarray, measure: bool, supplies: Supplies) -> None:
+    def take_in(self, slots: np.ndarray, measure: bool, context: Context) -> None:
         """`slots` are the new transitions, oldest first. With `measure`, the whole replay is due to be measured."""
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
+        return {"cursor": self.cursor, "total": self.total, "next_measure": self.next_measure}
 
 
 class InputMeasure(Follower):
@@ -79,10 +79,10 @@ class InputMeasure(Follower):
         super().load_state_dict(state)
         self.networks_checked = False  # `load` may have added W to a model whose measures are over
 
-    def take_in(self, slots: np.ndarray, measure: bool, supplies: Supplies) -> None:
-        code, buffer = supplies.network.code, supplies.buffer
+    def take_in(self, slots: np.ndarray, measure: bool, context: Context) -> None:
+        code, buffer = context.network.code, context.buffer
         if not self.networks_checked and code.is_measured():
-            for network in supplies.networks:
+            for network in context.networks:
                 if not network.code.is_measured():
                     network.code.load_state_dict(code.state_dict())
         self.networks_checked = True
@@ -99,37 +99,37 @@ class InputMeasure(Follower):
         is_first = not code.is_measured()
         code.measure(sample)
         code.measure(observations_at(buffer, slots[:1], CURRENT))
-        for network in supplies.networks:
+        for network in context.networks:
             network.code.load_state_dict(code.state_dict())
-        if is_first and supplies.network.head.layer_norm:
+        if is_first and context.network.head.layer_norm:
             active = np.clip(
                 np.count_nonzero(code.encode(observations_at(buffer, slots[:256], NEXT))[1], 1).mean(),
                 1,
                 TYPICAL_ACTIVE,
             )
             with torch.no_grad():
-                for network in supplies.networks:
+                for network in context.networks:
                     network.q_net.weights[0].mul_(float(np.sqrt(min(code.width, TYPICAL_ACTIVE) / active)))
                     network.q_net.biases[0].mul_(1 if code.reading[0].any() else 10)
 
 
-class ImageMeasure(Stage):
+class ImageMeasure(BatchTransform):
     """Gives each network's `MeanImages` the mean of replay, once: a later change would undo what it has learned."""
 
     def __init__(self) -> None:
         self.done = False
 
-    def align(self, buffer: Any) -> None:
+    def use_buffer(self, buffer: Any) -> None:
         self.done = False  # The networks may have been given other weights.
 
-    def before_draw(self, supplies: Supplies) -> None:
-        centre = supplies.network.centre
+    def transform(self, batches: Batches, context: Context) -> None:
+        centre = context.network.centre
         if not centre.is_measured():
-            centre.measure(sample_of(supplies.buffer))
+            centre.measure(sample_of(context.buffer))
         elif self.done:
             return
         self.done = True
-        for number, network in enumerate(supplies.networks):
+        for number, network in enumerate(context.networks):
             for other in network.modules():  # A frozen prior network has one too.
                 # Q's target follows Q. W keeps the mean that it has learned with.
                 if isinstance(other, MeanImages) and (number < 2 or not other.is_measured()):
@@ -155,9 +155,9 @@ class RewardUnits(Follower):
     def _offset(self, usual: float) -> float:
         return usual / (1 - self.gamma) if self.gamma < 1 else 0.0
 
-    def take_in(self, slots: np.ndarray, measure: bool, supplies: Supplies) -> None:
-        buffer = supplies.buffer
-        usual, largest, top = earlier = supplies.network.reward_units.tolist()
+    def take_in(self, slots: np.ndarray, measure: bool, context: Context) -> None:
+        buffer = context.buffer
+        usual, largest, top = earlier = context.network.reward_units.tolist()
         if measure:
             slots = np.arange(buffer.size() * buffer.n_envs)
             top = 1.0 if all(map(are_whole, parts(observations_at(buffer, slots[:256], NEXT)))) else 10.0
@@ -172,19 +172,17 @@ class RewardUnits(Follower):
         # What is left of a usual reward by rounding is no reward.
         largest = max(largest, found if found > 1e-5 * abs(usual) else 0.0)
         if [usual, largest, top] != earlier:
-            supplies.network.reward_units.copy_(torch.tensor([usual, largest, top], dtype=torch.float64))
+            context.network.reward_units.copy_(torch.tensor([usual, largest, top], dtype=torch.float64))
 
     def _unit_and_offset(self, network: Any) -> tuple[float, float]:
         usual, largest, top = network.reward_units.tolist()
         return (largest or abs(self._offset(usual)) or 1.0) / top, self._offset(usual)
 
-    def prepare(self, batches: Batches, supplies: Supplies) -> None:
-        unit, offset = self._unit_and_offset(supplies.network)
+    def transform(self, batches: Batches, context: Context) -> None:
+        super().transform(batches, context)
+        unit, offset = self._unit_and_offset(context.network)
         batches.returns = (batches.returns - offset * (1 - batches.discounts) if offset else batches.returns) / unit
 
     def in_env_units(self, values: np.ndarray, network: Any) -> np.ndarray:
         unit, offset = self._unit_and_offset(network)
         return values * unit + offset
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in super().state_dict().items() if name != "gamma"}

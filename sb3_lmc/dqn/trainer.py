@@ -1,253 +1,233 @@
-"""Makes updates: replay draws batches, the stages add to them, and the learner takes them."""
+"""One update, from top to bottom: replay draws batches, transforms add to them, the learner steps, and hooks follow."""
 
 import math
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import nn
 
 from sb3_lmc.buffers import EpisodeReplayBuffer
-from sb3_lmc.buffers.batches import CURRENT, Batches, from_samples
+from sb3_lmc.buffers.batches import CURRENT, Batches
 from sb3_lmc.common.checks import DivergenceError
-from sb3_lmc.dqn import assembly
 from sb3_lmc.dqn.averaging import WeightAverage
-from sb3_lmc.dqn.generators import global_seed
-from sb3_lmc.dqn.learners.binding import Binding
-from sb3_lmc.dqn.learners.reference import move_target
-from sb3_lmc.dqn.policies import head_of
-from sb3_lmc.dqn.stages import Supplies
-from sb3_lmc.dqn.update_rule import UpdateRule
-from sb3_lmc.dqn.watchdog import Watchdog
-from sb3_lmc.dqn.wiring import Wiring
-from sb3_lmc.optim import Sampler
+from sb3_lmc.dqn.batch_source import BatchSource
+from sb3_lmc.dqn.configuration import Configuration
+from sb3_lmc.dqn.generators import Generators, global_seed
+from sb3_lmc.dqn.learners import Learner, UpdateRule
+from sb3_lmc.dqn.learners.cache import LearnerCache
+from sb3_lmc.dqn.learners.torch.learner import move_target
+from sb3_lmc.dqn.optimizers import is_unstable
+from sb3_lmc.dqn.parts import BatchTransform, Context, Part, UpdateHook
+from sb3_lmc.dqn.rescaling import Rescaling
+from sb3_lmc.networks.q_network import head_of
 from sb3_lmc.persistence.interrupts import uninterrupted
 
-# The most transitions, and the most entries of their observations or values, that are drawn at once.
-_DRAWN_TRANSITIONS, _DRAWN_ENTRIES = 2**14, 2**23
-_PROBE_SIZE = 32
+PROBE_SIZE = 32
 # What a user's own `train` leaves out, if it is on.
-_OF_OUR_TRAINING = (
-    "feel_good",
-    "double_q",
-    "prioritized_replay",
-    "use_action_masks",
-    "bounded_step",
-    "pair_statistics",
-    "explore_share",
-    "advantage_learning",
-    "normalize_rewards",
-    "average_over",
+_OF_OUR_UPDATE = (
+    *("feel_good", "double_q", "prioritized_replay", "use_action_masks", "bounded_step", "pair_statistics"),
+    *("explore_share", "advantage_learning", "normalize_rewards", "average_over"),
 )
 
 
-class Trainer:
-    """The shell's `train`, and what it logs.
+class Round(NamedTuple):
+    """What the updates of one `train` call are made with."""
 
-    :param model: The shell.
-    :param wiring: Its wiring.
+    normaliser: VecNormalize | None
+    batch_size: int
+    remaining: float
+    """The share of the run that is left, which schedules read."""
+    prepare: Callable[[Batches], None]
+    """A subclass's hook, which sees the batches after our own transforms."""
+    is_watched: bool
+    """Whether code of the user's may change the weights before the next round."""
+
+
+class Trainer:
+    """Makes an agent's updates, and owns its batch transforms and hooks.
+
+    :param source: Where the batches come from.
+    :param cache: Holds the learner, which must fit its policy whenever `train` is called.
+    :param updates: How many have been made.
+    :ivar latest: The batches of the last.
     """
 
-    def __init__(self, model: Any, wiring: Wiring) -> None:
-        self.model, self.wiring = model, wiring
+    settings: Configuration
+    generators: Generators
+
+    def __init__(self, source: BatchSource, cache: LearnerCache, updates: int) -> None:
+        self.source, self.cache, self.updates, self.others = source, cache, updates, 0
+        self.parts: dict[str, Part] = {}
         self.latest: Batches | None = None
         self.probe: tuple[Any, np.ndarray] | None = None
-        # The model's count of updates as it was last seen, and how many a subclass's own `train` has made.
-        self.counted, self.others = model._n_updates, 0
-        self.watchdog = Watchdog()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"latest": None}
 
-    def _rule(self) -> UpdateRule:
-        model, feel_good, own_targets = self.model, self.wiring.chains.feel_good, self.wiring.has_no_target()
-        feel_good = assembly.scheduled(model, "feel_good") if callable(feel_good) else feel_good
-        period = 0 if own_targets else model.target_update_gradient_steps
-        loss = (feel_good, model.loss == "huber", model.double_q, model.max_grad_norm, self.wiring.chains.bounded_step)
-        return UpdateRule(*loss, own_targets, period, model.tau, model._n_updates, model.advantage_learning)
-
-    def _supplies(self) -> Supplies:
-        model, binding = self.model, self.wiring.binding
-        networks, compiled = (model.q_net, model.q_net_target), binding is not None and binding.compiled
-        if (ahead := model._explorer and model._explorer.policy) is not None:
-            networks += (ahead.q_net, ahead.q_net_target)  # type: ignore[assignment]
-        return Supplies(
-            self.wiring.buffer,
-            model._vec_normalize_env,
-            model.q_net,
-            model._generators.noise,
-            networks,
-            compiled,
-            binding and binding.learner,
-        )
-
-    def prepare(self, batches: Batches) -> None:
-        if stages := self.wiring.stages:
-            supplies = self._supplies()
-            for stage in stages.values():
-                stage.prepare(batches, supplies)
-
-    def _draw(self, wanted: int, batch_size: int, first: bool) -> Batches:
-        model, buffer, normaliser = self.model, self.wiring.buffer, self.model._vec_normalize_env
-        if isinstance(buffer, EpisodeReplayBuffer):
-            buffer.n_steps, buffer.gamma = model.n_steps, model.gamma  # another model may share the buffer
-            for stage in self.wiring.stages.values():
-                buffer.n_steps = stage.return_steps(buffer.n_steps, buffer)
-            if buffer.selector.wants_errors:  # Each update changes the chances of the next.
-                wanted = 1
-                vars(buffer.selector)["importance_exponent"] = assembly.scheduled(model, "importance_exponent")
-        if type(buffer) is not EpisodeReplayBuffer or not self.wiring.draws_slots:
-            with global_seed(int(model._generators.replay.integers(2**62)), numpy=True):
-                if self.wiring.draws_slots:
-                    return buffer.draw(1, batch_size, normaliser, first)
-                return from_samples(buffer.sample(batch_size, env=normaliser), model.gamma)
-        if wanted > 1:
-            entries = max(self.wiring.entries, head_of(model.q_net).members * model.n_actions // 2, 1)
-            wanted = min(wanted, max(1, min(_DRAWN_TRANSITIONS, _DRAWN_ENTRIES // entries) // batch_size))
-        return buffer.draw(wanted, batch_size, normaliser, first)
-
-    def _learn(self, binding: Binding, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
-        if binding.edges is None or not binding.optimizer.param_groups[0]["lr"]:
-            return binding.learner.update(batches, rule)
-        rescaling: Any = self.wiring.stages["rescaling"]
-        return rescaling.around(binding.learner.update, batches, rule, binding.edges)
+    def train(self, count: int, round_: Round, logger: Logger | None) -> None:
+        """Make `count` updates, and log their mean loss."""
+        policy, left, mean_loss, mean_term = self.cache.policy, count, 0.0, 0.0
+        if self.average is not None:
+            self.average.resume(policy.q_net)
+            self.average.notice_changes(policy.q_net)
+        while left:
+            made, loss, term = self._update(left, round_)
+            left, mean_loss, mean_term = left - made, mean_loss + loss * made / count, mean_term + term * made / count
+        if self.average is not None and round_.is_watched:
+            self.average.watch(policy.q_net)
+        if logger is not None:
+            if not self.cache.needs.bounded:
+                logger.record("train/learning_rate", policy.optimizer.param_groups[0]["lr"])
+            logger.record("train/n_updates", self.updates, exclude="tensorboard")
+            logger.record("train/loss", mean_loss)
+            if self.settings.values.get("feel_good"):
+                logger.record("train/feel_good", mean_term)
 
     @uninterrupted
-    def _update(self, binding: Binding, wanted: int, batch_size: int) -> tuple[int, float, float]:
-        """Make up to `wanted` updates. Return how many, their mean loss, and their mean Feel-Good term."""
-        model, rule, stages = self.model, self._rule(), self.wiring.stages.values()
-        supplies: Any = self._supplies() if stages else None
-        for stage in stages:
-            stage.before_draw(supplies)
-        self.latest = batches = self._draw(wanted, batch_size, first=rule.feel_good > 0)
+    def _update(self, wanted: int, round_: Round) -> tuple[int, float, float]:
+        """Make as many of the `wanted` updates as one draw serves. Return how many, their loss and Feel-Good term."""
+        settings, source, buffer, cache = self.settings.common, self.source, self.source.buffer, self.cache
+        rule = self._rule(cache.needs.bounded, round_.remaining)
+
+        # Draw n-step transitions.
+        if isinstance(buffer, EpisodeReplayBuffer):
+            buffer.n_steps, buffer.gamma = settings.n_steps, settings.gamma  # Another model may share the buffer.
+            for transform in self.transforms:
+                buffer.n_steps = transform.return_steps(buffer.n_steps, buffer)
+        if wants_errors := source.draws_slots and buffer.selector.wants_errors:
+            buffer.selector.importance_exponent = self.settings.at("importance_exponent", round_.remaining)
+        self.latest = batches = source.draw(
+            wanted, round_.batch_size, settings.gamma, round_.normaliser, rule.feel_good > 0, cache.members
+        )
         if rule.advantage and batches.masks is not None:
-            batches.current_masks = self.wiring.buffer.current_masks(batches.slots)
-        model._prepare(batches)
-        if batches.weights is not None:
-            weights, earlier = batches.weights[..., None], batches.member_weights
-            batches.member_weights = weights if earlier is None else weights * earlier
-        if reports := self.wiring.draws_slots and self.wiring.buffer.selector.wants_errors:
+            batches.current_masks = buffer.current_masks(batches.slots)
+        if wants_errors:
             batches.errors = np.zeros(batches.actions.shape, np.float32)
-        if binding.compiled:
-            loss, first_value = self._learn(binding, batches, rule)
-        else:
-            with global_seed(model._generators.noise_seed + model._n_updates, numpy=False):
-                loss, first_value = self._learn(binding, batches, rule)
-        model._n_updates += len(batches.actions)
-        self.counted += len(batches.actions)
+
+        # Add the agent's own data: head masks, layer noise, bonuses, and whatever a subclass supplies.
+        context: Any = self._context(round_.normaliser) if self.transforms or self.hooks else None
+        for transform in self.transforms:
+            transform.transform(batches, context)
+        round_.prepare(batches)
+        if batches.weights is not None:
+            weights = batches.weights[..., None]
+            batches.member_weights = weights if batches.member_weights is None else weights * batches.member_weights
+
+        # For each batch: the TD targets, the loss, the optimizer's step, and the target network's move when it is due.
+        if cache.compiled:
+            loss, first_value = self._learn(cache, batches, rule)
+        else:  # Dropout and its like draw from torch's global generator.
+            with global_seed(self.generators.noise_seed + self.updates, numpy=False):
+                loss, first_value = self._learn(cache, batches, rule)
+        self.updates += len(batches.actions)
         if not loss + abs(first_value) < math.inf:
-            raise self._divergence()
-        if reports:
-            self.wiring.buffer.selector.report(batches.slots, batches.errors)
-        for stage in stages:
-            stage.finish(batches, supplies)
+            raise self._divergence(cache)
+
+        # Then the priorities, and the hooks: the prior's step, the running mean, the intrinsic value network.
+        if wants_errors:
+            buffer.selector.report(batches.slots, batches.errors)
+        for hook in self.hooks:
+            hook.after_update(batches, context)
         return len(batches.actions), loss, rule.feel_good * first_value
 
-    def train(self, gradient_steps: int, batch_size: int) -> None:
-        model, binding = self.model, self.wiring.training_binding()
-        if (average := self._average()) is not None:
-            average.resume(model.q_net)
-            average.notice_changes(model.q_net)
-        if callable(model._settings.flat.get("inverse_temperature")):
-            self.wiring.configure_sampler()
-        if self.wiring.sets_own_rate:
-            model._update_learning_rate(binding.optimizer)
-        else:
-            self.wiring.set_learning_rate()
-        remaining, mean_loss, feel_good = gradient_steps, 0.0, 0.0
-        while remaining:
-            count, loss, term = self._update(binding, remaining, batch_size)
-            remaining -= count
-            mean_loss += loss * count / gradient_steps
-            feel_good += term * count / gradient_steps
-        if average is not None and (self.wiring.may_change or model._waiting_checkpoints is None):
-            average.watch(model.q_net)
-        self.check_progress()
-        if (logger := vars(model).get("_logger")) is not None:
-            if not self.wiring.chains.bounded_step:
-                logger.record("train/learning_rate", binding.optimizer.param_groups[0]["lr"])
-            logger.record("train/n_updates", model._n_updates, exclude="tensorboard")
-            logger.record("train/loss", mean_loss)
-            if self.wiring.chains.feel_good:
-                logger.record("train/feel_good", feel_good)
+    def _rule(self, bounded: bool, remaining: float) -> UpdateRule:
+        settings = self.settings.common
+        return UpdateRule(
+            feel_good=self.settings.at("feel_good", remaining) or 0.0,
+            huber=settings.loss == "huber",
+            double_q=settings.double_q,
+            max_grad_norm=settings.max_grad_norm,
+            bounded=bounded,
+            own_targets=self.has_no_target,
+            sync_period=0 if self.has_no_target else settings.target_update_gradient_steps or 0,
+            tau=settings.tau,
+            updates_done=self.updates,
+            advantage=settings.advantage_learning,
+        )
 
-    def _average(self) -> WeightAverage | None:
-        return cast("WeightAverage | None", self.wiring.stages.get("average"))
+    def _context(self, normaliser: VecNormalize | None) -> Context:
+        policy = self.cache.policy
+        networks = (policy.q_net, policy.q_net_target, *self.networks)
+        return Context(self.source.buffer, normaliser, networks[0], self.generators.noise, self.cache.learner, networks)
 
-    def pause(self, averaged: bool = False) -> None:
-        """The user gets the model. With `averaged`, `learn` has made its last update."""
-        if (average := self._average()) is not None:
-            average.pause(self.model.q_net, averaged)
+    def _learn(self, cache: LearnerCache, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
+        if self.rescaling is None:
+            return cache.learner.update(batches, rule)
+        return self.rescaling.around(cache, batches, rule)
 
-    def resume(self) -> None:
-        if (average := self._average()) is not None:
-            average.resume(self.model.q_net)
-
-    def check_progress(self, has_ended: bool = False) -> None:
-        """Warn if the agent is stuck. `has_ended` says that `learn` is about to return."""
-        model, latest = self.model, self.latest
-        if model._episode_num >= self.watchdog.next_episode:
-            self.watchdog.note_episodes(model._episode_num, model.ep_info_buffer or ())
-        if latest is not None and self.watchdog.is_due(model.num_timesteps - model.learning_starts, has_ended):
-            observations = latest.read(latest.rows[:_PROBE_SIZE])
-            values = self.wiring.acting_learner().values(observations)
-            searches = model._explorer is not None or model.preset == "deep"
-            self.watchdog.check(self.wiring.buffer, model.ep_info_buffer or (), observations, values, searches)
-
-    def _divergence(self) -> DivergenceError:
-        group = self.model.policy.optimizer.param_groups[0]
-        unstable = group["lr"] * group.get("friction", 0) >= 2
-        advice = f"(`learning_rate` is {group['lr']:g}), or {'`friction`' if unstable else 'set `max_grad_norm`'}"
-        if self.wiring.chains.bounded_step:
-            advice = f"(`step_fraction` is {self.wiring.chains.step_fraction:g}), or set `bounded_step=False`"
+    def _divergence(self, cache: LearnerCache) -> DivergenceError:
+        group = cache.policy.optimizer.param_groups[0]
+        advice = (
+            f"(`learning_rate` is {group['lr']:g}), or {'`friction`' if is_unstable(group) else 'set `max_grad_norm`'}"
+        )
+        if cache.needs.bounded:
+            advice = f"(`step_fraction` is {self.settings.flat['step_fraction']:g}), or turn `bounded_step` off"
         return DivergenceError(
-            f"Training diverged within {self.model._n_updates:,} updates: the loss is no longer finite. Lower the step "
+            f"Training diverged within {self.updates:,} updates: the loss is no longer finite. Lower the step "
             f"size {advice}. If that doesn't help, check the env for observations or rewards that are huge or NaN."
         )
 
-    def log(self) -> None:
-        """Record the sampler's noise against its drift, the members' spread, and how many greedy actions changed."""
-        logger, optimizer, latest = self.model.logger, self.model.policy.optimizer, self.latest
-        if isinstance(optimizer, Sampler) and (ratio := optimizer.noise_to_drift()) >= 0:
-            logger.record("train/noise_to_drift", ratio)
-        if not logger.output_formats:
-            return
-        for part in (self.model._actor, *self.wiring.stages.values()):
-            for name, value in part.statistics().items():
-                logger.record(name, value)
-        if latest is None:
-            return
-        learner = self.wiring.acting_learner()
-        if self.probe is not None:
-            greedy = learner.values(self.probe[0]).mean(1).argmax(1)
-            logger.record("train/greedy_change", float(np.mean(greedy != self.probe[1])))
-        observations = latest.read(latest.rows[latest.observations[CURRENT, -1, :_PROBE_SIZE]])
-        values = learner.values(observations)
-        self.probe = (observations, values.mean(1).argmax(1))
-        if values.shape[1] > 1:
-            logger.record("train/member_spread", float(values.std(1).mean()))
+    def configure(self, settings: Configuration, generators: Generators, parts: dict[str, Part]) -> None:
+        """Go on with these settings and parts. A part takes over the state of the one whose name it has."""
+        state = {name: part.state_dict() for name, part in self.parts.items() if parts.get(name) is not part}
+        self.settings, self.generators, self.parts = settings, generators, parts
+        self.has_no_target = settings.common.target_update_gradient_steps == 1 and settings.common.tau == 1
+        self.load_state_dict(state)
 
-    def follow_other_training(self) -> None:
-        """If a subclass's `train` has updated the weights without ours, say what it leaves out, and move the target."""
-        model = self.model
-        if self.wiring.binding is None or not self.wiring.has_own_train:
-            return
-        updates = model._n_updates - self.counted
-        if not updates and self.latest is None and any(weight.grad is not None for weight in model.q_net.parameters()):
-            updates = max(model.gradient_steps, 1)
-        if updates <= 0:
-            return
-        period, self.counted, self.others = model.target_update_gradient_steps, model._n_updates, self.others + updates
-        if period and self.others // period > (self.others - updates) // period:
-            move_target(model.q_net, model.q_net_target, model.tau)
-        self.wiring.follow_settings()
-        self.wiring.configure_sampler()
-        left_out = [f"`{name}`" for name in _OF_OUR_TRAINING if getattr(model, name, False)]
-        left_out += ["the measures of `input_code`"] * ("inputs" in self.wiring.stages)
-        left_out += ["`precision`"] * (model.precision != "float32")
-        left_out += ["the members' separate targets"] * (head_of(model.q_net).members > 1)
-        left_out += ["the layers' noise"] * ("noise" in self.wiring.stages)
-        left_out += [f"`n_steps={model.n_steps}`, unless it uses a sample's `discounts`"] * (model.n_steps > 1)
-        if left_out:
-            self.wiring.say(
-                f"{type(model).__name__} overrides `train`, and so leaves out {', '.join(left_out)}. "
-                "Turn those off, or override `compute_loss` instead."
-            )
+    def state_dict(self) -> dict[str, Any]:
+        """Each part's state, by its name."""
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Give each part its state, if there is one."""
+        if state.get("average", {}).get("sampled"):  # Q holds a mean, even if `average_over` is now 0.
+            self.parts.setdefault("average", WeightAverage(0))
+        for name in state.keys() & self.parts.keys():
+            self.parts[name].load_state_dict(state[name])
+        parts = self.parts.values()
+        self.transforms = [part for part in parts if isinstance(part, BatchTransform)]
+        self.hooks = [part for part in parts if isinstance(part, UpdateHook)]
+        self.networks = [network for part in parts for network in part.networks()]
+        self.average = next((part for part in parts if isinstance(part, WeightAverage)), None)
+        self.rescaling = next((part for part in parts if isinstance(part, Rescaling)), None)
+
+    def pause(self, network: nn.Module, averaged: bool = False) -> None:
+        """The user gets the Q network. With `averaged`, `learn` has made its last update."""
+        if self.average is not None:
+            self.average.pause(network, averaged)
+
+    def resume(self, network: nn.Module) -> None:
+        """Training goes on, from the newest weights and not from their mean."""
+        if self.average is not None:
+            self.average.resume(network)
+
+    def statistics(self, learner: Callable[[], Learner]) -> dict[str, float]:
+        """For the log: the parts' figures, the members' spread, and how many greedy actions have changed."""
+        found = {name: value for part in self.parts.values() for name, value in part.statistics().items()}
+        if (latest := self.latest) is None:
+            return found
+        if self.probe is not None:
+            greedy = learner().values(self.probe[0]).mean(1).argmax(1)
+            found["train/greedy_change"] = float(np.mean(greedy != self.probe[1]))
+        observations = latest.read(latest.rows[latest.observations[CURRENT, -1, :PROBE_SIZE]])
+        values = learner().values(observations)
+        self.probe = (observations, values.mean(1).argmax(1))
+        return found | ({"train/member_spread": float(values.std(1).mean())} if values.shape[1] > 1 else {})
+
+    def follow_others(self, count: int, network: nn.Module, target: nn.Module) -> list[str]:
+        """A user's own `train` has made `count` updates. Move the target if that is due, and say what they left out."""
+        settings, period = self.settings.common, self.settings.common.target_update_gradient_steps
+        self.others += count
+        if period and self.others // period > (self.others - count) // period:
+            move_target(network, target, settings.tau)
+        left_out = [f"`{name}`" for name in _OF_OUR_UPDATE if self.settings.flat.get(name)]
+        left_out += ["the measures of `input_code`"] * ("inputs" in self.parts)
+        left_out += ["`precision`"] * (settings.precision != "float32")
+        left_out += ["the members' separate targets"] * (head_of(network).members > 1)
+        left_out += ["the layers' noise"] * ("noise" in self.parts)
+        return left_out + [f"`n_steps={settings.n_steps}`, unless it uses a sample's `discounts`"] * (
+            settings.n_steps > 1
+        )

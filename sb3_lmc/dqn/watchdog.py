@@ -22,6 +22,18 @@ class StuckWarning(UserWarning):
     """Training goes on, but is unlikely to get anywhere with these settings."""
 
 
+class WarnOnce:
+    """Call it with a message to warn, unless that message was given before."""
+
+    def __init__(self) -> None:
+        self.said: set[str] = set()
+
+    def __call__(self, message: str) -> None:
+        if message not in self.said:
+            self.said.add(message)
+            warnings.warn(message, stacklevel=3)
+
+
 def _history(buffer: Any) -> tuple[np.ndarray, np.ndarray]:
     """The stored rewards, oldest first, and whether each step ended its episode other than by a time limit."""
     if not all(hasattr(buffer, name) for name in ("rewards", "dones", "timeouts")):

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sb3_lmc.dqn.checkpoint import write_checkpoint
 from sb3_lmc.experiments.store import Record
 from sb3_lmc.persistence.saving import is_whole_checkpoint
 
@@ -46,7 +45,7 @@ class RunCheckpoint:
         left_out = {name: attributes.pop(name) for name in ["_update_current_progress_remaining"] if name in attributes}
         attributes["run_state"] = pickle.dumps((state(), seconds))
         try:
-            write_checkpoint(model, self._path)
+            model.write_checkpoint(self._path)
         except (OSError, pickle.PicklingError, TypeError) as error:
             warnings.warn(f"Could not write {self._path}: {error}. The run goes on.", stacklevel=2)
         finally:

@@ -7,8 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from sb3_lmc.dqn.assembly import apply_preset
-from sb3_lmc.dqn.settings import fields_of
+from sb3_lmc.dqn.configuration import fields_of
 from sb3_lmc.experiments.ingredients import Ingredients
 from sb3_lmc.experiments.spec import canonical
 from sb3_lmc.experiments.store import SWEEP_FORMAT, Record
@@ -67,10 +66,9 @@ def made_from(settings: Record, folders: list[str], known: dict[str, str]) -> di
 
 def preset_values(model: Any, given: Record) -> Record:
     """What a DQN agent's preset sets on its env. Defaults are left out, so that a new setting changes no key."""
-    apply_preset(model)
-    defaults = {name: field.default for name, field in fields_of(model.recipe.kinds).items()}
-    names = [name for name in {*defaults, *model.preset_keys(model.preset)} if given.get(name) is None]
-    values = {name: getattr(model, name, None) for name in sorted(names)}
+    defaults = {name: field.default for name, field in fields_of(*model.recipe.kinds).items()}
+    values = model.resolved_settings() | {name: getattr(model, name, None) for name in model.preset_keys()}
+    values = {name: values[name] for name in sorted(values) if given.get(name) is None}
     values = {name: value for name, value in values.items() if value is not None and value != defaults.get(name)}
     others = Ingredients()
     for name in [name for name, value in values.items() if not _is_plain(value)]:

@@ -15,7 +15,7 @@ from sb3_contrib import MaskablePPO
 from sb3_contrib.common.maskable.utils import is_masking_supported
 
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.dqn.base import BaseDQN
+from sb3_lmc.dqn import BaseDQN
 from sb3_lmc.experiments import keys
 from sb3_lmc.experiments.solving import SolvedRule
 from sb3_lmc.experiments.spec import AgentEntry, EnvEntry, SweepFile, canonical

@@ -26,8 +26,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 from threadpoolctl import threadpool_limits
 
 from sb3_lmc import __version__
-from sb3_lmc.dqn.base import BaseDQN
-from sb3_lmc.dqn.single_env import SingleEnv
+from sb3_lmc.dqn import BaseDQN
+from sb3_lmc.dqn.shell.single_env import SingleEnv
 from sb3_lmc.dqn.watchdog import StuckWarning
 from sb3_lmc.experiments.checkpoints import RunCheckpoint
 from sb3_lmc.experiments.evaluation import Evaluator

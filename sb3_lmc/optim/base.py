@@ -13,6 +13,9 @@ from sb3_lmc.common.checks import InputError, choice, integer, number
 from sb3_lmc.optim.rule import OVERDAMPED, Rule
 from sb3_lmc.optim.tensors import derive_key, fused_step, prior_step, torch_step, working_dtype
 
+# With `lr` on Adam's scale, friction damps the momentum as it does at this step size.
+FRICTION_STEP = 1e-3
+
 
 def decay_rates(name: str, value: Any) -> tuple[float, float]:
     """Check Adam's `betas`, and give them as plain floats."""
@@ -46,6 +49,10 @@ class Sampler(torch.optim.Optimizer):
 
     Each param group has its own stream of noise, held in the group as the ints `noise_key` and `noise_counter`, so it
     is saved by `state_dict` and untouched by any other generator.
+
+    A group with `"lr_scale": "adam"` takes its `lr` on Adam's scale: the weights drift by `lr` times Adam's direction.
+    The step size is then s = `lr` / max(`bias_factor`, 1). With momentum, each step loses the share
+    k = `friction` / 1000 of it whatever `lr` is, so the equations have η = sqrt(k s) and γ = k / η.
 
     :param params: Parameters, or param groups, as for any torch optimizer.
     :param seed: Fixes the noise. With None it is drawn once from torch's global generator.
@@ -137,7 +144,14 @@ class Sampler(torch.optim.Optimizer):
         return OVERDAMPED
 
     def _rule(self, group: Mapping[str, Any]) -> Rule:
-        lr, friction = group["lr"], group["friction"] if "momentum" in self.state_names else 1.0
+        has_momentum = "momentum" in self.state_names
+        lr, friction = group["lr"], group["friction"] if has_momentum else 1.0
+        if group.get("lr_scale") == "adam":
+            lr /= max(group.get("bias_factor", 0.0), 1.0)
+            if has_momentum:
+                damping = friction * FRICTION_STEP
+                lr = math.sqrt(damping * lr)
+                friction = damping / lr if lr else 0.0
         beta1, beta2 = group.get("betas", (0.0, 0.0))
         return Rule(
             dynamics=self._dynamics(group),

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_lmc.common.checks import InputError, known_names
 from sb3_lmc.common.memory import require_memory
 from sb3_lmc.persistence.files import atomic_write, check_format
 
-MODEL_FORMAT = 2
+MODEL_FORMAT = 3
 PathOrFile = str | os.PathLike[str] | io.BufferedIOBase
 
 
@@ -113,6 +114,15 @@ def checked_model(algorithm: type[BaseAlgorithm], path: PathOrFile, settings: It
         raise InputError(problem)
     check_stamp(algorithm, source, data["sb3_lmc_stamp"], MODEL_FORMAT)
     return source
+
+
+def saved_parameters(path: PathOrFile, device: Any) -> dict[str, Any]:
+    """The state dicts in a whole model file, of ours or of SB3's."""
+    source = find_saved(path, ".zip")
+    data = read_member(source, "data", f"{source} is not a saved model, or is damaged.")
+    if isinstance(data, dict) and "sb3_lmc_stamp" in data:
+        check_format(source, data["sb3_lmc_stamp"]["format_version"], MODEL_FORMAT)
+    return load_from_zip_file(source, device=device, load_data=False)[1]
 
 
 class SavedAlgorithm(BaseAlgorithm):

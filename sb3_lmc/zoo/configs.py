@@ -154,7 +154,7 @@ def overlay(algo: str, entry: Mapping[str, Any], overrides: Mapping[str, Any]) -
     algorithm = algorithm_class(algo)
     preset = settle("preset", overrides.get("preset"))
     # A user's own class may have a `preset` of its own kind.
-    dropped = set(algorithm.preset_keys(preset)) if preset and hasattr(algorithm, "preset_keys") else set()
+    dropped = set(algorithm.preset_keys()) if preset and hasattr(algorithm, "preset_keys") else set()
     if "net_arch" in dropped and "net_arch" in str(entry.get("policy_kwargs")):
         dropped.add("policy_kwargs")
     settings = {name: value for name, value in entry.items() if name not in dropped}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
-from sb3_lmc.dqn.callbacks import ExactCheckpointCallback
+from sb3_lmc.dqn import ExactCheckpointCallback
 from sb3_lmc.persistence.callback_state import RestoreCallbacks, save_callbacks
 
 _EVALUATIONS = "evaluations.npz"

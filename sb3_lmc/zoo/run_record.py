@@ -15,7 +15,7 @@ from huggingface_sb3 import EnvironmentName
 from pydantic import BaseModel, ValidationError
 
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.dqn.callbacks import latest_checkpoint
+from sb3_lmc.dqn import latest_checkpoint
 from sb3_lmc.persistence.files import atomic_write, check_format
 from sb3_lmc.persistence.saving import DamagedFileError, is_whole_checkpoint, read_member
 

@@ -4,6 +4,9 @@ from typing import Any
 
 import optuna
 
+from sb3_lmc.dqn.configuration import fields_of
+from sb3_lmc.dqn.explore.settings import ExplorerKwargs
+
 Space = dict[str, list[Any] | tuple[float, float]]
 
 _DQN: Space = {
@@ -14,12 +17,12 @@ _DQN: Space = {
     "target_update_gradient_steps": (10, 2000),
 }
 _LMC: Space = _DQN | {
-    "learning_rate": (1e-5, 1e-3),
+    "learning_rate": (1e-5, 3e-3),
     "inverse_temperature": (1e3, 1e12),
     "bias_factor": (0.01, 30.0),
     "weight_decay": [0.0, 0.001, 0.01, 0.1],
 }
-# Friction times the step size stays at most 1, past which the momentum would change sign at each step.
+# On the paper's scale, friction times the step size stays at most 1, so the momentum keeps its sign.
 _ULMC: Space = _LMC | {"learning_rate": (3e-4, 1e-2), "friction": (1.0, 100.0)}
 _FEEL_GOOD: Space = {"feel_good": (1e-4, 1.0)}
 # None of these weakens a certificate.
@@ -79,4 +82,8 @@ def convert(sampled_params: dict[str, Any]) -> dict[str, Any]:
     settings = dict(sampled_params)
     if "one_minus_gamma" in settings:
         settings["gamma"] = 1 - settings.pop("one_minus_gamma")
+    if "target_update_gradient_steps" in settings:  # whole copies, in place of any other period that the entry has
+        settings |= {"tau": 1.0, "target_update_interval": None}
+    if heuristics := {name: settings.pop(name) for name in fields_of(ExplorerKwargs) if name in settings}:
+        settings["explorer_kwargs"] = heuristics
     return settings

@@ -15,7 +15,7 @@ STEPS = 1300  # A 40th of the updates passes the span of 32 at step 1,280.
 
 def agent(average_over=32, **settings):
     sizes = {"learning_starts": 0, "train_freq": 1, "gradient_steps": 1, "batch_size": 4, "net_arch": [4], "n_steps": 1}
-    return ULMCDQN("MlpPolicy", "CartPole-v1", preset="classic", average_over=average_over, seed=0, **sizes | settings)
+    return ULMCDQN("MlpPolicy", "CartPole-v1", preset="paper", average_over=average_over, seed=0, **sizes | settings)
 
 
 def weights(model):
@@ -81,7 +81,7 @@ def test_weights_that_the_user_sets_are_not_mixed_with_the_old_mean(last, reload
 def brief(kind=ULMCDQN, **settings):
     """An agent whose mean differs from its newest weights after 100 steps."""
     sizes = {"learning_starts": 0, "train_freq": 1, "gradient_steps": 9, "batch_size": 4, "net_arch": [4], "n_steps": 1}
-    return kind("MlpPolicy", "CartPole-v1", preset="classic", seed=0, **sizes | {"average_over": 32} | settings)
+    return kind("MlpPolicy", "CartPole-v1", preset="paper", seed=0, **sizes | {"average_over": 32} | settings)
 
 
 @pytest.mark.parametrize("stops", [False, True])

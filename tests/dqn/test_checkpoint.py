@@ -64,7 +64,11 @@ RUNS = {
     "epsilon": (EpsilonDQN, cartpole, {"exploration_fraction": 0.9, "target_update_interval": 11}),
     "episodic": (NoisyDQN, cartpole, {"train_freq": (2, "episode"), "gradient_steps": -1, "resample": "episode"}),
     "masked": (BootstrappedDQN, lambda: cartpole(2, wrapper_class=Masked), {"n_heads": 3, "mask_probability": 0.5}),
-    "deep": (LMCDQN, lambda: gym.make("sb3_lmc/DeepSea-v0", size=6), {"preset": "deep", "prior_rate": 1e-3}),
+    "deep": (
+        LMCDQN,
+        lambda: gym.make("sb3_lmc/DeepSea-v0", size=6),
+        {"preset": "deep", "deep_kwargs": {"prior_rate": 1e-3}},
+    ),
     "sb3_buffer": (EpsilonDQN, cartpole, {"replay_buffer_class": ReplayBuffer}),
     "her": (LMCDQN, lambda: BitFlippingEnv(4, max_steps=5), {"replay_buffer_class": HerReplayBuffer}),
     "atari": (ULMCDQN, atari, {"feel_good": 0.1, "batch_size": 2, "gradient_steps": 1, "learning_rate": 1e-3}),

@@ -11,9 +11,10 @@ from stable_baselines3.common.torch_layers import NatureCNN
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sb3_lmc import LMCDQN, ULMCDQN, BootstrappedDQN, EpsilonDQN, NoisyDQN
-from sb3_lmc.dqn import MlpPolicy, checkpoint
+from sb3_lmc.dqn import MlpPolicy
 from sb3_lmc.dqn.generators import global_seed
 from sb3_lmc.dqn.learners import TorchLearner
+from sb3_lmc.dqn.shell import checkpoints as checkpoint
 from sb3_lmc.optim import LMC, ULMC, AdamLMC, AdamULMC
 from tests.dqn.envs import RandomEnv
 

@@ -9,13 +9,14 @@ from stable_baselines3.common.envs import FakeImageEnv, SimpleMultiObsEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_lmc import LMCDQN, ULMCDQN, EpsilonDQN
-from sb3_lmc.common.checks import InputError
-from sb3_lmc.dqn.tiles import CELLS, TileCode
+from sb3_lmc.dqn.parts import Context
+from sb3_lmc.networks.tiles import CELLS, TileCode
 from tests.dqn.envs import RandomEnv
+from tests.dqn.grouping import grouped
 
 
 def deep(env, policy="MlpPolicy", **settings):
-    return LMCDQN(policy, env, **{"preset": "deep", "seed": 0} | settings)
+    return LMCDQN(policy, env, **grouped({"preset": "deep", "seed": 0} | settings))
 
 
 def share_of_optimum(model, env):
@@ -88,16 +89,17 @@ def test_pair_targets_by_hand(normalised):
     for action, reward, successor in record:
         model.replay_buffer.add(*(np.array([value]) for value in (0, successor, action, reward, False)), [{}])
     batches = model.replay_buffer.gather(np.array([[0, 1, 4]]), model.get_vec_normalize_env())
-    model._prepare(batches)
+    context = Context(model.replay_buffer, model.get_vec_normalize_env(), None, None, None)
+    model._trainer.parts["pairs"].transform(batches, context)
     targets, unit = batches.returns[0, :, None] + batches.target_offsets[0], 0.5 if normalised else 1
     assert targets.mean(1) == pytest.approx(unit * np.array([5, 3, 7]), abs=0.15)
     assert targets.std(1) == pytest.approx([2, np.sqrt(14 * unit**2 + 4) / 3, 0], rel=0.08)
-    assert batches.step_fractions[0] == pytest.approx([1, 1, model.step_fraction])
+    assert batches.step_fractions[0] == pytest.approx([1, 1, model.deep_kwargs["step_fraction"]])
 
 
 @pytest.mark.parametrize(
     ("env", "settings", "steps"),
-    [("sb3_lmc/RiverSwim-v0", {}, 1), ("CartPole-v1", {}, 6), ("CartPole-v1", {"n_steps": 2}, 2)],
+    [("sb3_lmc/RiverSwim-v0", {}, 1), ("CartPole-v1", {}, 6), ("CartPole-v1", {"continuous_n_steps": 2}, 2)],
 )
 def test_returns_are_longer_only_where_observations_do_not_recur(env, settings, steps):
     discounts = deep(env, **settings).learn(200)._trainer.latest.discounts
@@ -135,8 +137,8 @@ def test_the_preset_adapts_to_the_policy_and_gives_way_to_arguments():
         deep("CartPole-v1", net_arch=[4], n_chains=2),
     ]
     assert [model.input_code for model in models] == ["tiles", "none", "none", "none", "tiles"]
-    assert [len(model.net_arch) for model in models] == [0, 1, 1, 1, 1]
-    with pytest.raises(InputError, match="needs `pair_statistics=True`"):
+    assert [len(model.net_arch) for model in models] == [0, 1, 1, 0, 1]
+    with pytest.warns(UserWarning, match="ignores `continuous_n_steps`"):
         deep("CartPole-v1", pair_statistics=False, continuous_n_steps=3)
 
 

@@ -78,69 +78,6 @@ def test_epsilon_follows_the_steps_and_not_the_length_of_the_run():
     assert whole.exploration_rate == pytest.approx(1 - 0.95 * 0.48) == parts.exploration_rate
 
 
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
-        ({"target_update_interval": 500}, {"tau": 1, "target_update_gradient_steps": 0}),
-        ({"tau": 0.5}, {"target_update_interval": 250, "target_update_gradient_steps": 0}),
-        ({"exploration_fraction": 0.2}, {"exploration_steps": 0, "exploration_initial_eps": 1}),
-        ({"exploration_initial_eps": 0}, {"exploration_final_eps": 0}),
-        ({"exploration_final_eps": 0.2}, {"exploration_initial_eps": 0.2}),
-        ({"train_freq": 4}, {"gradient_steps": 4}),
-        ({"friction": 10}, {"bias_factor": 30}),
-        ({"learning_rate": 0.01}, {"bias_factor": 10, "friction": 10}),
-    ],
-)
-def test_a_given_setting_brings_those_that_it_works_with(given, expected):
-    model = make(**given)
-    assert {name: getattr(model, name) for name in given | expected if name != "train_freq"} == {
-        name: value for name, value in (given | expected).items() if name != "train_freq"
-    }
-
-
-@pytest.mark.parametrize(
-    ("built", "given", "tau"),
-    [
-        ({}, {"target_update_interval": 500}, 1),
-        ({}, {"target_update_gradient_steps": 100}, 1),
-        ({}, {"target_update_interval": 500, "tau": 0.5}, 0.5),
-        ({}, {"gamma": 0.9}, 0.005),
-        ({"tau": 0.5}, {"target_update_interval": 500}, 0.5),
-    ],
-)
-def test_a_target_period_that_is_given_later_makes_whole_copies_too(built, given, tau):
-    model = make(**built)
-    model.save("saved")
-    vars(model).update(given)
-    assert ULMCDQN.load("saved", **given).tau == model.learn(4).tau == tau
-
-
-@pytest.mark.parametrize("edit", [{"target_update_interval": 500}, {"exploration_fraction": 0.3}, {"n_steps": 8}])
-def test_a_subclass_that_edits_the_default_gets_what_an_argument_would(edit):
-    own = type("Own", (ULMCDQN,), {"presets": ULMCDQN.presets | {"default": ULMCDQN.presets["default"] | edit}})
-    assert make(own, "FrozenLake-v1")._settings.flat == make(env="FrozenLake-v1", **edit)._settings.flat
-
-
-def test_a_subclasss_further_preset_is_a_change_to_classic():
-    more = {"default": LMCDQN.presets["default"] | {"gamma": 0.9}, "slow": {"target_update_interval": 500}}
-    own = make(type("Own", (LMCDQN,), {"presets": LMCDQN.presets | more}), preset="slow")
-    assert own._settings.flat == make(LMCDQN, preset="classic", gamma=0.9, target_update_interval=500)._settings.flat
-
-
-def test_friction_fits_the_peak_of_a_rate_that_warms_up():
-    model = make(learning_rate=lambda left: 1e-6 + 1e-3 * min(10 * (1 - left), 1))
-    assert model.friction == pytest.approx(100, rel=0.01)
-
-
-def test_dqns_rate_is_named_whether_it_is_given_or_assigned():
-    with pytest.warns(UserWarning, match="use `learning_rate=3.3e-05`"):
-        make(LMCDQN, learning_rate=1e-3)
-    model = make(LMCDQN)
-    model.learning_rate = 1e-3
-    with pytest.warns(UserWarning, match="use `learning_rate=3.3e-05`"):
-        model.learn(4)
-
-
 def test_rescale_is_not_ignored_in_silence_under_another_optimizer():
     with pytest.warns(UserWarning, match="ignores `rescale`"):
         make(rescale=True, policy_kwargs={"optimizer_class": torch.optim.Adam})

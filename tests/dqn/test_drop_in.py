@@ -21,13 +21,14 @@ from sb3_lmc import LMCDQN, ULMCDQN, BootstrappedDQN, EpsilonDQN, NoisyDQN
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn import DivergenceError, MlpPolicy
 from tests.dqn.envs import RandomEnv, StrictEnv
+from tests.dqn.grouping import grouped
 
 AGENTS = [LMCDQN, ULMCDQN, EpsilonDQN, BootstrappedDQN, NoisyDQN]
 QUICK = {"learning_starts": 10, "batch_size": 8, "train_freq": 4, "gradient_steps": 1, "seed": 0}
 
 
 def make(algorithm=LMCDQN, env=None, policy="MlpPolicy", **settings):
-    return algorithm(policy, RandomEnv() if env is None else env, **QUICK | settings)
+    return algorithm(policy, RandomEnv() if env is None else env, **grouped(QUICK | settings))
 
 
 def weights(model):
@@ -153,10 +154,10 @@ def test_presets_fill_in_only_what_is_left_out():
     paper = LMCDQN("MlpPolicy", "CartPole-v1", preset="paper", batch_size="1e1")
     assert (paper.batch_size, paper.gradient_steps, paper.policy.net_arch) == (10, 40, [32, 32])
     assert (paper.target_update_gradient_steps, paper.max_grad_norm, paper.exploration_final_eps) == (100, math.inf, 0)
-    assert make(preset="paper", target_update_interval=5).target_update_gradient_steps == 0
+    assert make(preset="paper", target_update_interval=5).target_update_gradient_steps is None
     assert make(preset="paper", policy_kwargs={"net_arch": [3]}).policy.net_arch == [3]
     ours, theirs = EpsilonDQN("MlpPolicy", "CartPole-v1"), DQN("MlpPolicy", "CartPole-v1")
-    shared = EpsilonDQN.preset_keys("default") & vars(theirs).keys()
+    shared = EpsilonDQN.presets["default"].keys() & vars(theirs).keys()
     assert len(shared) > 10
     assert {name: getattr(ours, name) for name in shared} == {name: getattr(theirs, name) for name in shared}
     with pytest.warns(UserWarning, match="ignores `learning_rate`"):
@@ -179,9 +180,7 @@ def test_resampling_by_episode_holds_the_weights(backend):
     def actions_by_episode(resample):
         env = gym.wrappers.TransformObservation(RandomEnv(), np.ones_like, None)
         settings = {"inverse_temperature": 1e-3, "learning_starts": 0, "train_freq": 1, "net_arch": [], "gamma": 0}
-        buffer = (
-            make(env=env, preset="classic", resample=resample, backend=backend, **settings).learn(150).replay_buffer
-        )
+        buffer = make(env=env, preset="paper", resample=resample, backend=backend, **settings).learn(150).replay_buffer
         episodes = np.split(buffer.actions[:150, 0, 0], np.flatnonzero(buffer.dones[:149]) + 1)
         return [set(episode) for episode in episodes]
 
@@ -243,11 +242,10 @@ def test_auto_picks_torch_for_wide_layers():
         ({"policy": "MLPPolicy"}, "Did you mean 'MlpPolicy'"),
         ({"feelgood": 1}, "Did you mean 'feel_good'"),
         ({"friction": 1}, "Unknown LMCDQN setting 'friction'"),
-        ({"inverse_temperature": 0}, "must be above 0"),
-        ({"feel_good": lambda _: -1}, "must be at least 0"),
+        ({"inverse_temperature": 0}, "must be greater than 0"),
+        ({"feel_good": lambda _: -1}, "must be greater than or equal to 0"),
         ({"train_freq": (1, "steps")}, "'step', 'episode'"),
         ({"algorithm": EpsilonDQN, "preset": "deep"}, "'default', 'paper'"),
-        ({"prior_rate": 1e-6}, "needs a positive `prior_scale`"),
         ({"n_chains": 1000, "net_arch": [1000, 1000]}, "the limit is"),
         ({"preset": "deep", "policy_kwargs": {"activation_fn": torch.nn.Tanh}}, "needs ReLU"),
         ({"policy": OwnPolicy, "dueling": True}, "Derive OwnPolicy from"),
@@ -261,7 +259,7 @@ def test_bad_settings_are_refused_at_once(settings, message):
 @pytest.mark.parametrize("backend", ["torch", "numba"])
 def test_a_diverging_chain_stops_and_names_the_step_size(backend):
     with pytest.raises(DivergenceError, match="`learning_rate` is 50"):
-        make(preset="classic", learning_rate=50, loss="mse", backend=backend).learn(2000)
+        make(preset="paper", learning_rate=50, loss="mse", backend=backend).learn(2000)
 
 
 def test_a_mask_with_no_legal_action_names_the_env():

@@ -17,13 +17,14 @@ from sb3_lmc import LMCDQN, EpsilonDQN
 from sb3_lmc.buffers import EpisodeReplayBuffer
 from sb3_lmc.common.checks import DivergenceError, InputError
 from tests.dqn.envs import RandomEnv
+from tests.dqn.grouping import grouped
 
 DEEP = {"preset": "deep", "n_chains": 2}
 EAGER = {"learning_starts": 0, "train_freq": 4, "gradient_steps": 1, "batch_size": 8}
 
 
 def make(env=None, policy="MlpPolicy", algorithm=LMCDQN, **settings):
-    return algorithm(policy, RandomEnv() if env is None else env, **{"seed": 0, "buffer_size": 200} | settings)
+    return algorithm(policy, RandomEnv() if env is None else env, **grouped({"seed": 0, "buffer_size": 200} | settings))
 
 
 def weights(model):
@@ -72,17 +73,17 @@ def test_a_subclass_of_our_buffer_keeps_the_presets_values():
     own = type("Own", (EpisodeReplayBuffer,), {})
     assert make(replay_buffer_class=own).n_steps == make().n_steps > 1
     deep = make(replay_buffer_class=own, **DEEP).learn(8)
-    assert deep.even_replay and deep.pair_statistics
+    assert deep.even_replay and deep.deep_kwargs["pair_statistics"]
 
 
 def test_overrides_given_to_load_win_over_the_saved_settings_that_replace_them():
     make(**DEEP).learn(8).save("model")
 
     def longest_return(**settings):
-        discounts = LMCDQN.load("model", RandomEnv(), **settings).learn(40)._trainer.latest.discounts
+        discounts = LMCDQN.load("model", RandomEnv(), **grouped(settings)).learn(40)._trainer.latest.discounts
         return round(np.log(discounts[discounts > 0].min()) / np.log(0.99))
 
-    assert [longest_return(), longest_return(n_steps=2), longest_return(pair_statistics=False)] == [6, 2, 1]
+    assert [longest_return(), longest_return(continuous_n_steps=2), longest_return(pair_statistics=False)] == [6, 2, 1]
     model = LMCDQN.load("model", RandomEnv(), target_update_interval=12)
     before = weights(model)
     assert not np.array_equal(weights(model.learn(8)), before)
@@ -100,7 +101,7 @@ def test_settings_that_go_unused_are_named():
 
 
 def test_a_schedule_that_leaves_its_range_is_refused():
-    with pytest.raises(InputError, match=r"`inverse_temperature\(0.0\)` must be above 0"):
+    with pytest.raises(InputError, match=r"`inverse_temperature\(0.0\)` must be greater than 0"):
         make(inverse_temperature=lambda remaining: 1e8 * remaining)
     model = make(algorithm=EpsilonDQN, learning_rate=lambda remaining: abs(remaining - 0.5) - 0.1, **EAGER)
     with pytest.raises(InputError, match="`learning_rate` must be at least 0"):
@@ -133,7 +134,7 @@ def test_the_bounded_step_keeps_no_optimizer_state_until_it_is_turned_off():
     assert not any(model.policy.optimizer.state.values())
     model.save("model")
     for one in (model, LMCDQN.load("model", RandomEnv(spaces.Discrete(3))).learn(8)):
-        one.bounded_step = False
+        one.deep_kwargs["bounded_step"] = False
         one.train(1, 8)
         assert all(state["exp_avg_sq"].any() for state in one.policy.optimizer.state.values())
 

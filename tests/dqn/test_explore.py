@@ -22,12 +22,13 @@ from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.scaling import observations_at
 from sb3_lmc.exploration import Novelty
 from tests.dqn.envs import RandomEnv, StrictEnv
+from tests.dqn.grouping import grouped
 
 SMALL = {"learning_starts": 32, "batch_size": 16, "net_arch": [16, 16], "buffer_size": 150, "seed": 0}
 
 
 def explore(env, policy="MlpPolicy", agent=ULMCDQN, **settings):
-    return agent(policy, env, preset="explore", **SMALL | settings)
+    return agent(policy, env, preset="explore", **grouped(SMALL | settings))
 
 
 def room(n_envs=2):
@@ -35,7 +36,9 @@ def room(n_envs=2):
 
 
 def both_networks(model):
-    return np.concatenate([one.q_net.parameters_to_vector() for one in (model.policy, model._explorer.policy)])
+    return np.concatenate(
+        [one.q_net.parameters_to_vector() for one in (model.policy, model._trainer.parts["explorer"].policy)]
+    )
 
 
 def test_raw_minigrid_is_learned_as_written_and_the_log_shows_both_roles():
@@ -79,7 +82,9 @@ def test_a_checkpoint_resumes_exactly_and_the_two_learners_agree(env):
         model = explore(ENVS[env](), backend=backend, learning_starts=999, eps=1e-4).learn(128)
         model.train(10, 16)
         observations = model.replay_buffer.next_observations[:50, 0]
-        results.append([model.q_values(observations), model._explorer.learner(False).values(observations)[:, 0]])
+        results.append(
+            [model.q_values(observations), model._trainer.parts["explorer"].learner(False).values(observations)[:, 0]]
+        )
     np.testing.assert_allclose(*results, atol=2e-3)
 
 
@@ -169,17 +174,15 @@ def test_the_data_show_whether_boards_recur_and_a_saved_model_remembers(game, sh
 
 
 @pytest.mark.parametrize(
-    ("n_envs", "given", "schedule"),
+    ("n_envs", "schedule"),
     [
-        (1, {}, (64, 4)),
-        (8, {}, (8, 4)),
-        (128, {}, (1, 8)),
-        (8, {"train_freq": 4}, (4, 1)),
-        (8, {"gradient_steps": 3}, (2, 3)),
+        (1, (64, 4)),
+        (8, (8, 4)),
+        (128, (1, 8)),
     ],
 )
-def test_updates_come_four_at_a_time_unless_the_user_sets_the_schedule(n_envs, given, schedule):
-    model = explore(make_vec_env("CartPole-v1", n_envs), **given)
+def test_updates_come_four_at_a_time(n_envs, schedule):
+    model = explore(make_vec_env("CartPole-v1", n_envs))
     assert (model.train_freq.frequency, model.gradient_steps) == schedule
 
 
@@ -211,7 +214,7 @@ def test_predict_follows_a_loop_breaker_that_is_assigned_after_training():
         return seen
 
     assert len(actions()) > 1
-    model.loop_breaker = 0
+    model.explorer_kwargs["loop_breaker"] = 0
     assert len(actions()) == 1
 
 
@@ -223,8 +226,10 @@ def test_stepping_back_warns_where_no_other_role_could_take_over():
 @pytest.mark.parametrize("env", ["FrozenLake-v1", "CartPole-v1"])
 def test_w_makes_as_many_updates_as_q(env):
     model = explore(env).learn(128)
-    steps = {int(state["step"]) for state in model._explorer.policy.optimizer.state_dict()["state"].values()}
-    assert steps == {model._explorer.updates} == {model._n_updates} == {8}
+    steps = {
+        int(state["step"]) for state in model._trainer.parts["explorer"].policy.optimizer.state_dict()["state"].values()
+    }
+    assert steps == {model._trainer.parts["explorer"].updates} == {model._n_updates} == {8}
 
 
 def test_an_aid_for_codes_warns_on_real_numbers():
@@ -235,7 +240,7 @@ def test_an_aid_for_codes_warns_on_real_numbers():
 def test_an_explorer_that_load_adds_scales_its_inputs_as_q_does():
     explore("MountainCar-v0", explore_share=0).learn(144).save("model")
     model = ULMCDQN.load("model", gym.make("MountainCar-v0"), explore_share=0.5).learn(64, reset_num_timesteps=False)
-    assert torch.equal(model._explorer.policy.q_net.code.reading, model.q_net.code.reading)
+    assert torch.equal(model._trainer.parts["explorer"].policy.q_net.code.reading, model.q_net.code.reading)
 
 
 class Rightwards(Novelty):
@@ -277,7 +282,7 @@ def test_boards_pixels_and_a_users_extractor_train_both_networks():
     assert [model.input_code for model in cases] == ["auto", "centred", "none"]
     assert [model.gradient_steps for model in cases] == [4, 1, 1]
     for model in cases:
-        policies = (model.policy, model._explorer.policy)
+        policies = (model.policy, model._trainer.parts["explorer"].policy)
         before = [next(policy.q_net.parameters()).clone() for policy in policies]
         model.learn(96)
         changed = [not torch.equal(next(p.q_net.parameters()), old) for p, old in zip(policies, before, strict=True)]
@@ -295,7 +300,7 @@ def test_each_network_reads_images_less_the_mean_of_the_first_ones(in_dict):
     images = stored["view"] if in_dict else stored
     centred = torch.tensor((images - images[:48].mean(0)) * 8 / 255, dtype=torch.float32)
     model.save("model")
-    for network in (ULMCDQN.load("model").q_net, model.q_net_target, model._explorer.policy.q_net):
+    for network in (ULMCDQN.load("model").q_net, model.q_net_target, model._trainer.parts["explorer"].policy.q_net):
         inputs = {"view": centred, "lives": torch.tensor([[0.0, 1.0]] * 80)} if in_dict else centred
         expected = network.features_extractor(inputs)
         torch.testing.assert_close(network.features(obs_as_tensor(stored, "cpu")), expected)
@@ -304,13 +309,13 @@ def test_each_network_reads_images_less_the_mean_of_the_first_ones(in_dict):
 def test_a_mean_image_stays_with_the_weights_that_learned_with_it():
     model = explore(FakeImageEnv(screen_height=36, screen_width=36), "CnnPolicy", batch_size=2)
     fresh = {name: value.clone() for name, value in model.policy.state_dict().items()}
-    of_w = model.learn(48)._explorer.policy.q_net.centre.mean_0.clone()
+    of_w = model.learn(48)._trainer.parts["explorer"].policy.q_net.centre.mean_0.clone()
     model.set_parameters({"policy": fresh}, exact_match=False)  # Q's alone, and not yet measured
     model.replay_buffer.reset()
     model.learn(48)
     mean = torch.tensor(observations_at(model.replay_buffer, np.arange(48), NEXT).mean(0), dtype=torch.float32)
     torch.testing.assert_close(model.q_net_target.centre.mean_0, mean)
-    torch.testing.assert_close(model._explorer.policy.q_net.centre.mean_0, of_w)
+    torch.testing.assert_close(model._trainer.parts["explorer"].policy.q_net.centre.mean_0, of_w)
 
 
 def test_a_prior_network_reads_centred_images_too():
@@ -334,7 +339,7 @@ def test_a_train_of_ones_own_is_told_that_it_measures_nothing():
     [
         (lambda: explore(VecNormalize(make_vec_env("CartPole-v1"))).learn(1), "norm_obs=False"),
         (lambda: explore("CartPole-v1", novelty="rnd"), "instance of `Novelty`"),
-        (lambda: explore("CartPole-v1", prioritized_replay=True, best_share=0.5), "best_share=0"),
+        (lambda: explore("CartPole-v1", prioritized_replay=True, best_share=0.5), "Give only one"),
         (lambda: explore("CartPole-v1").plan(min), "needs transitions"),
         (lambda: explore("CartPole-v1", input_code="centred"), "is for images"),
         (lambda: explore("CartPole-v1").plan(3), "must be a function"),

@@ -11,12 +11,13 @@ from sb3_lmc import EpsilonDQN
 from sb3_lmc.buffers import EpisodeReplayBuffer
 from sb3_lmc.buffers.selectors import LONGEST_EPISODE, BestEpisodesSelector
 from sb3_lmc.dqn import Situation
-from sb3_lmc.dqn.codes import InputCode
-from sb3_lmc.dqn.explorer import Explorer, ExplorerActor
-from sb3_lmc.dqn.explorer.marks import IDLE, Marks, within_reach
-from sb3_lmc.dqn.settings import ExploreSettings
-from sb3_lmc.dqn.stages import Supplies
+from sb3_lmc.dqn.explore.actor import ExplorerActor
+from sb3_lmc.dqn.explore.intrinsic_value import Explorer
+from sb3_lmc.dqn.explore.settings import ExploreSettings
+from sb3_lmc.dqn.parts import Context
+from sb3_lmc.exploration.episodic_bonus import IDLE, Marks, within_reach
 from sb3_lmc.exploration.observations import kinds_in
+from sb3_lmc.networks.encoder import InputCode
 from tests.dqn.envs import RandomEnv
 
 
@@ -53,7 +54,7 @@ def test_floats_count_as_codes_until_a_fraction_appears():
     env = RandomEnv(one_hot=True)
     model = EpsilonDQN("MlpPolicy", env, input_code="auto", learning_starts=0, seed=0).learn(20)
     assert model.q_net.code.reading[0].all()
-    env.one_hot, model._wiring.stages["inputs"].next_measure = False, -1
+    env.one_hot, model._trainer.parts["inputs"].next_measure = False, -1
     assert not model.learn(8).q_net_target.code.reading[0].any()
 
 
@@ -209,7 +210,7 @@ def test_ws_target_is_the_bonus_of_the_moment_and_goes_on_past_a_termination():
     for now, then, ends in ((0, 1, False), (1, 1, False), (1, 2, True)):
         buffer.add(now, then, 0, 1e6, ends, [{}])
     explorer = Explorer(ExploreSettings(explorer_gamma=0.9), None, 2, seed=0)
-    explorer.before_draw(Supplies(buffer, None, None, None))
+    explorer.transform(buffer.draw(1, 1), Context(buffer, None, None, None, None))
     explorer.mean_future = 2.0
     batches = explorer.bonus_batch(np.array([[0, 2]]), buffer)
     # The counts are 2 and 1, so the mean bonus is 0.75.

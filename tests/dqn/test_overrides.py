@@ -22,16 +22,16 @@ from sb3_lmc import LMCDQN, ULMCDQN, BootstrappedDQN, EpsilonDQN, NoisyDQN
 from sb3_lmc.buffers import EpisodeReplayBuffer
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn import MlpPolicy
-from sb3_lmc.dqn.langevin import LangevinDQN
 from sb3_lmc.optim import LMC
 from tests.dqn.envs import RandomEnv, StrictEnv
+from tests.dqn.grouping import grouped
 
 QUICK = {"learning_starts": 8, "batch_size": 8, "train_freq": 4, "gradient_steps": 1, "buffer_size": 200, "seed": 0}
 POINTS = np.random.default_rng(0).uniform(-1, 1, (40, 5)).astype(np.float32)
 
 
 def make(agent=LMCDQN, env=None, policy="MlpPolicy", **settings):
-    return agent(policy, RandomEnv() if env is None else env, **QUICK | settings)
+    return agent(policy, RandomEnv() if env is None else env, **grouped(QUICK | settings))
 
 
 def weights(model):
@@ -102,7 +102,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_in_mid_run_acts_as_it_does_in_torch(change, agent):
     def run(backend, callback):
-        settings = {"learning_rate": 1e-3 if agent is EpsilonDQN else 1e-4, "exploration_fraction": 0.1}
+        settings = {"learning_rate": 1e-3 if agent is EpsilonDQN else 3e-3, "exploration_initial_eps": 0.1}
         model = make(agent, backend=backend, exploration_final_eps=0.1, **settings).learn(60, callback)
         return weights(model), model.predict(POINTS, deterministic=True)[0], model.policy.predict(POINTS)[0]
 
@@ -201,7 +201,7 @@ def test_weights_that_do_not_fit_change_nothing():
 
 def test_a_setting_that_is_assigned_is_checked_and_a_bad_one_is_undone():
     model = make().learn(12)
-    for name, value, message in (("tau", 2, "at most 1"), ("n_chains", 3, "a built model can't")):
+    for name, value, message in (("tau", 2, "less than or equal to 1"), ("n_chains", 3, "a built model can't")):
         setattr(model, name, value)
         with pytest.raises(InputError, match=message):
             model.learn(12)
@@ -253,7 +253,7 @@ def test_sb3s_own_train_gets_its_target_moved_and_is_told_what_it_leaves_out():
         (LMCDQN,),
         {"train": lambda self, gradient_steps, batch_size: DQN.train(self, gradient_steps, batch_size)},
     )
-    model = make(own, target_update_gradient_steps=2, feel_good=0.1)
+    model = make(own, target_update_gradient_steps=2, tau=1, feel_good=0.1)
     before = model.q_net_target.parameters_to_vector()
     with pytest.warns(UserWarning, match="overrides `train`.*`feel_good`"):
         model.learn(40)
@@ -273,7 +273,7 @@ def test_a_policy_that_chooses_actions_is_obeyed_in_training_too(base):
         def _predict(self, obs, deterministic=True):
             return torch.full((len(obs),), 2)
 
-    model = make(policy=Stubborn, exploration_initial_eps=0).learn(30)
+    model = make(policy=Stubborn, exploration_initial_eps=0, exploration_final_eps=0).learn(30)
     assert set(model.replay_buffer.actions[8:30].flat) == set(model.predict(POINTS)[0]) == {2}
     if base is MlpPolicy:
         with pytest.warns(UserWarning, match="own way to explore is not used"):
@@ -381,14 +381,14 @@ def test_wrappers_outside_vec_normalize():
     ("settings", "message"),
     [
         ({"env": make_vec_env("CartPole-v1", 3), "target_update_interval": 2}, "greater than the target network"),
-        ({"agent": ULMCDQN, "friction": 2100}, "times `friction`"),
+        ({"agent": ULMCDQN, "preset": "paper", "friction": 2100}, "times `friction`"),
         ({"priority_exponent": 0.5}, "ignores `priority_exponent`"),
         ({"step_fraction": 0.5}, "ignores `step_fraction`"),
-        ({"preset": "classic", "exploration_fraction": 0.5}, "ignores `exploration_fraction`"),
-        ({"exploration_fraction": 0.5, "exploration_steps": 9}, "ignores `exploration_fraction`"),
+        ({"preset": "paper", "exploration_fraction": 0.5}, "ignores `exploration_fraction`"),
+        ({"prior_rate": 1e-6}, "ignores `prior_rate`"),
+        ({"preset": "deep", "n_chains": 1, "n_steps": 2}, "sums 6 rewards, and ignores `n_steps`"),
         ({"rescale": True, "bias_factor": 0}, "ignores `rescale`"),
         ({"solve_cycles": True}, "ignores `solve_cycles`"),
-        ({"learning_rate": 1e-3}, "use `learning_rate=3.3e-05`"),
         ({"preset": "deep", "n_chains": 1, "eps": 0.1}, "ignores `eps`"),
         ({"net_arch": [3], "policy_kwargs": {"net_arch": [4]}}, "ignores `net_arch`"),
     ],
@@ -413,7 +413,7 @@ def test_an_observation_that_cannot_be_read_names_the_fix(env, policy, message):
 
 def test_set_random_seed_draws_new_head_masks():
     def masks(model):
-        return model.learn(12)._wiring.stages["masks"].masks
+        return model.learn(12)._trainer.parts["masks"].masks
 
     model = make(BootstrappedDQN, mask_probability=0.5)
     first = masks(model)
@@ -432,9 +432,8 @@ def test_a_subclass_sees_the_presets_values_before_the_model_is_set_up():
 
 
 def test_a_langevin_agent_with_another_sampler():
-    own = type("Own", (LangevinDQN,), {"sampler_class": LMC, "presets": LMCDQN.presets})
+    own = type("Own", (LMCDQN,), {"sampler_class": LMC})
     np.testing.assert_array_equal(weights(make(own).learn(20)), weights(make(bias_factor=0).learn(20)))
-    assert isinstance(make(ULMCDQN), LangevinDQN)
 
 
 def test_models_that_share_a_buffer_each_keep_their_gamma():
@@ -471,7 +470,7 @@ def test_assignments_that_need_more_than_a_new_value():
     with pytest.raises(InputError, match="gamma"):
         model.train(1, 8)
     assert group(model.learn(40, reset_num_timesteps=False))["lr"] == 1e-5  # and the env saw no illegal action
-    model = make(preset="deep", n_chains=1)
+    model = make(preset="deep", n_chains=1, continuous_n_steps=0)
     model.n_steps, model.seed = 3, 7
     assert model.learn(12).replay_buffer.n_steps == 3
     assert model._generators.seed == 7

@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_lmc import LMCDQN, ULMCDQN, BootstrappedDQN, EpsilonDQN, NoisyDQN
 from tests.dqn.envs import RandomEnv, StrictEnv
+from tests.dqn.grouping import grouped
 
 ENVS = {
     "box": RandomEnv,
@@ -66,7 +67,7 @@ def make(algorithm, env, options, backend, **more):
     if issubclass(algorithm, LMCDQN | ULMCDQN) and not options.get("bounded_step"):
         settings |= {"learning_rate": 1e-3, "inverse_temperature": math.inf}
     policy = "MultiInputPolicy" if env == "dict" else "MlpPolicy"
-    return algorithm(policy, ENVS[env](), seed=1, backend=backend, **settings | options | more)
+    return algorithm(policy, ENVS[env](), seed=1, backend=backend, **grouped(settings | options | more))
 
 
 def weights(model):

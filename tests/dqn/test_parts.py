@@ -1,28 +1,22 @@
-"""Each part on its own, with no agent, and the shape of the family."""
+"""Each part on its own, with no agent."""
 
-import inspect
 import math
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from stable_baselines3 import DQN
 
-from sb3_lmc import LMCDQN, ULMCDQN, BootstrappedDQN, EpsilonDQN, NoisyDQN
 from sb3_lmc.buffers.batches import Batches
 from sb3_lmc.buffers.pairs import PairIndex
 from sb3_lmc.buffers.selectors import EvenSelector, Selector
-from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn import Actor, MlpPolicy, Situation
 from sb3_lmc.dqn.actors import SampleActor
 from sb3_lmc.dqn.learners import BoundedLearner, CompiledLearner, TorchLearner
-from sb3_lmc.dqn.settings import ReplaySettings, fields_of
-from sb3_lmc.dqn.update_rule import UpdateRule
+from sb3_lmc.dqn.learners.protocol import UpdateRule
 from sb3_lmc.optim import LMC
 
-AGENTS = [LMCDQN, ULMCDQN, EpsilonDQN, BootstrappedDQN, NoisyDQN]
-RULE = UpdateRule(0.0, False, False, math.inf, False, False, 0, 1.0, 0)
+RULE = UpdateRule()
 
 
 class Table:
@@ -113,22 +107,3 @@ def test_the_bounded_step_lands_on_a_single_target_and_a_learners_state_moves_to
     learner.update(one_batch(3, -1), RULE._replace(bounded=True))
     twin.load_state_dict(learner.state_dict())
     assert twin.values(np.float32([[2, 2]]))[0] == pytest.approx(np.array([[3, 0], [-1, 0]]), abs=1e-5)
-
-
-def test_settings_are_checked_as_they_are_made_and_stay_as_they_are():
-    assert ReplaySettings(n_steps="1e1").n_steps == 10
-    with pytest.raises(InputError, match="`gamma` must be"):
-        ReplaySettings(gamma=2)
-    with pytest.raises(AttributeError):
-        ReplaySettings().gamma = 0.5
-
-
-@pytest.mark.parametrize("agent", AGENTS)
-def test_the_signature_and_the_help_show_every_setting(agent):
-    parameters, fields = inspect.signature(agent).parameters, fields_of(agent.recipe.kinds)
-    theirs = list(inspect.signature(DQN).parameters)
-    assert list(parameters)[: len(theirs)] == theirs
-    assert parameters.keys() - {"preset", "unknown", *theirs} == fields.keys() - set(theirs)
-    assert all(parameters[name].default in (None, field.default) for name, field in fields.items())
-    assert all(f":param {name}:" in agent.__doc__ for name in parameters.keys() - {"unknown", "_init_setup_model"})
-    assert agent.__mro__.index(DQN) == 2

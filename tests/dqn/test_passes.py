@@ -11,8 +11,8 @@ from stable_baselines3.dqn import policies as sb3
 
 from sb3_lmc import LMCDQN, ULMCDQN, BootstrappedDQN
 from sb3_lmc.dqn import CnnPolicy, MultiInputPolicy
-from sb3_lmc.dqn.losses import Minibatch, td_loss
-from sb3_lmc.dqn.update_rule import UpdateRule
+from sb3_lmc.dqn.learners.protocol import UpdateRule
+from sb3_lmc.dqn.learners.torch.losses import Minibatch, td_loss
 from tests.dqn.envs import RandomEnv
 
 IMAGE = spaces.Box(0, 255, (2, 36, 36), np.uint8)
@@ -22,7 +22,7 @@ RULE = UpdateRule(0.5, False, False, np.inf, False, False, 0, 1.0, 0)
 
 @pytest.fixture(autouse=True)
 def any_cpu(monkeypatch):
-    monkeypatch.setattr("sb3_lmc.dqn.assembly.has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr("sb3_lmc.dqn.policy_factory.has_fast_bfloat16", lambda device: True)
 
 
 @pytest.fixture
@@ -145,5 +145,5 @@ def test_a_precision_that_would_not_help_gets_one_warning(monkeypatch):
     assert said(lambda: make(policy="MlpPolicy", precision="bfloat16")).count("no features extractor") == 1
     assert said(lambda: make(policy=Own, precision="bfloat16")).count("Q network of its own") == 1
     assert said(lambda: make(Trains, precision="bfloat16").learn(12)).count("`precision`") == 1
-    monkeypatch.setattr("sb3_lmc.dqn.assembly.has_fast_bfloat16", lambda device: False)
+    monkeypatch.setattr("sb3_lmc.dqn.policy_factory.has_fast_bfloat16", lambda device: False)
     assert said(lambda: make(precision="bfloat16")).count("emulates bfloat16") == 1

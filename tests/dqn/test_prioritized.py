@@ -72,7 +72,7 @@ def test_it_takes_over_a_replay_that_was_filled_without_it():
 
 
 def test_what_it_cannot_be_combined_with_is_refused():
-    with pytest.raises(InputError, match="both even and prioritized"):
+    with pytest.raises(InputError, match="Give only one"):
         LMCDQN("MlpPolicy", RandomEnv(spaces.Discrete(2)), even_replay=True, **SMALL)
     with pytest.raises(InputError, match="`prioritized_replay` needs the agent's own"):
         LMCDQN("MultiInputPolicy", BitFlippingEnv(3), replay_buffer_class=HerReplayBuffer, **SMALL)

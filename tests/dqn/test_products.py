@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from sb3_lmc.dqn._compiled.blas import matmul
-from sb3_lmc.dqn._compiled.small_products import dot_product, wide_product
+from sb3_lmc.dqn.learners.compiled.blas import matmul
+from sb3_lmc.dqn.learners.compiled.small_products import dot_product, wide_product
 
 
 def stored(matrix, flag, transposed):

@@ -15,8 +15,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_lmc import LMCDQN, ULMCDQN, EpsilonDQN
-from sb3_lmc.dqn import unwatched
-from sb3_lmc.dqn.single_env import SingleEnv
+from sb3_lmc.dqn import BaseDQN
+from sb3_lmc.dqn.shell.single_env import SingleEnv
 from tests.dqn.envs import RandomEnv, StrictEnv
 
 
@@ -55,8 +55,8 @@ def outcome(name, callback):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_with_no_callback_is_the_run_of_sb3s_loop(name, monkeypatch):
-    rollouts, collect = [], unwatched.collect
-    monkeypatch.setattr(unwatched, "collect", lambda *given: rollouts.append(1) or collect(*given))
+    rollouts, collect = [], BaseDQN._collect_quickly
+    monkeypatch.setattr(BaseDQN, "_collect_quickly", lambda *given: rollouts.append(1) or collect(*given))
     of_sb3 = outcome(name, lambda *_: True)
     assert not rollouts and len(of_sb3[1]) > 3
     np.testing.assert_equal(outcome(name, None), of_sb3)
@@ -120,7 +120,7 @@ def test_skipping_the_rows_of_inactive_inputs_changes_no_weight(agent, settings)
     for skips in (True, False):
         env = RandomEnv(spaces.MultiDiscrete([3, 300]))
         model = agent("MlpPolicy", env, input_code="auto", net_arch=[70], learning_starts=99, seed=0, **settings)
-        learner = model.learn(40)._wiring.binding.learner
+        learner = model.learn(40)._cache.learner
         learner.live = learner.live if skips else None
         model.train(3, 8)
         if skips and not settings:

@@ -4,7 +4,7 @@ import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_lmc import EpsilonDQN
-from sb3_lmc.dqn.single_env import SingleEnv
+from sb3_lmc.dqn.shell.single_env import SingleEnv
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "FrozenLake-v1", "sb3_lmc/DeepSea10-v0"])

@@ -11,13 +11,14 @@ from torch import nn
 
 from sb3_lmc import LMCDQN
 from sb3_lmc.buffers import EpisodeReplayBuffer
-from sb3_lmc.dqn.solving import count, iterate
-from sb3_lmc.dqn.tiles import TileCode
+from sb3_lmc.dqn.deep.value_iteration import count, iterate
 from sb3_lmc.mdp import FiniteMDP
+from sb3_lmc.networks.tiles import TileCode
+from tests.dqn.grouping import grouped
 
 
 def deep(env, **settings):
-    return LMCDQN("MlpPolicy", env, **{"preset": "deep", "buffer_size": 10_000, "seed": 0} | settings)
+    return LMCDQN("MlpPolicy", env, **grouped({"preset": "deep", "buffer_size": 10_000, "seed": 0} | settings))
 
 
 class Line(gym.Env):
@@ -134,14 +135,14 @@ def test_a_bonus_that_a_subclass_adds_to_batches_is_not_solved_away():
             batches.returns = batches.returns + 5
 
     model = Bonus("MlpPolicy", TimeLimit(Line(6, 3), 20), preset="deep", gamma=0.5, buffer_size=1000, seed=0)
-    assert not model.solve_cycles
+    assert not model.deep_kwargs["solve_cycles"]
     assert model.learn(600).q_values(3).max() == pytest.approx(10, abs=0.5)
 
 
 def test_the_prior_steps_again_once_solving_is_turned_off():
     model = deep(TimeLimit(Line(6, 3), 20)).learn(200)
-    model.solve_cycles, before = False, model._wiring.stages["prior"].counter
-    assert model.learn(600, reset_num_timesteps=False)._wiring.stages["prior"].counter > before
+    model.deep_kwargs["solve_cycles"], before = False, model._trainer.parts["prior"].counter
+    assert model.learn(600, reset_num_timesteps=False)._trainer.parts["prior"].counter > before
 
 
 def test_hope_that_cannot_fade_is_named_once():

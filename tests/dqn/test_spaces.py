@@ -14,7 +14,7 @@ from sb3_lmc import LMCDQN, ULMCDQN, BootstrappedDQN, EpsilonDQN, NoisyDQN
 from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn import MlpPolicy
-from sb3_lmc.dqn.tiles import TileCode, encode_in_torch
+from sb3_lmc.networks.tiles import TileCode, encode_in_torch
 from tests.dqn.envs import RandomEnv
 
 AGENTS = [LMCDQN, ULMCDQN, EpsilonDQN, BootstrappedDQN, NoisyDQN]

@@ -96,7 +96,12 @@ def test_epsilon_dqn_makes_the_updates_of_sb3(backend):
 
 @pytest.mark.parametrize("settings", [{"input_code": "tiles"}, {"dueling": True, "net_arch": [8, 8]}])
 def test_the_bounded_step_follows_its_formula(backend, settings):
-    settings = {"input_code": "none", "net_arch": [6], "n_chains": 2, "prior_rate": 0, "n_steps": 1} | settings
+    settings = {
+        "input_code": "none",
+        "net_arch": [6],
+        "n_chains": 2,
+        "deep_kwargs": {"prior_rate": 0, "continuous_n_steps": 0},
+    } | settings
     model = LMCDQN("MlpPolicy", RandomEnv(), preset="deep", learning_starts=99, seed=0, backend=backend, **settings)
     buffer = model.learn(6).replay_buffer
     buffer.rng = np.random.default_rng(0)
@@ -112,7 +117,7 @@ def test_the_bounded_step_follows_its_formula(backend, settings):
     jacobian = torch.stack([flat(torch.autograd.grad(q, parameters, retain_graph=True)) for q in values.flatten()])
     bound = (jacobian.abs() @ rates) @ jacobian.abs()
     step = (rates * ((values - targets).flatten() @ jacobian) / bound).nan_to_num()
-    expected = flat(parameters) - model.step_fraction * step
+    expected = flat(parameters) - model.deep_kwargs["step_fraction"] * step
     buffer.rng = np.random.default_rng(0)
     model.train(1, 10)
     torch.testing.assert_close(flat(parameters), expected, atol=1e-4, rtol=1e-4)
@@ -120,7 +125,7 @@ def test_the_bounded_step_follows_its_formula(backend, settings):
 
 def test_the_prior_step_keeps_unvisited_weights_at_the_prior(backend):
     env = RandomEnv(spaces.Box(0, 1, (5,)), one_hot=True)
-    settings = {"prior_scale": 1.5, "prior_rate": 0.01, "solve_cycles": False}
+    settings = {"prior_scale": 1.5, "deep_kwargs": {"prior_rate": 0.01, "solve_cycles": False}}
     model = LMCDQN("MlpPolicy", env, preset="deep", seed=0, backend=backend, **settings)
     unvisited = model.q_net.q_net.weights[0][100:200].detach().clone()
     later = model.learn(100).q_net.q_net.weights[0][100:200].detach()
@@ -135,14 +140,14 @@ def test_heads_skip_the_transitions_that_are_masked_from_them(backend):
     model.train(5, 4)
     moved = (model.member_q_values(np.ones(5)) != before).any((1, 2))
     assert 0 < moved.sum() < 8
-    np.testing.assert_array_equal(moved, model._wiring.stages["masks"].masks[0])
+    np.testing.assert_array_equal(moved, model._trainer.parts["masks"].masks[0])
     np.testing.assert_array_equal(model.q_net.prior.parameters_to_vector(), prior)
 
 
 def test_noisy_layers_have_the_variance_of_factorised_noise(backend):
     model = NoisyDQN("MlpPolicy", RandomEnv(), net_arch=[], sigma=2, seed=0, backend=backend).learn(0)
     ones, rng = np.ones((1, 5), np.float32), np.random.default_rng(0)
-    values = np.array([model._wiring.acting_learner().values(ones, None, noise) for noise in layer_noise(rng, 3000, 8)])
+    values = np.array([model._acting_learner().values(ones, None, noise) for noise in layer_noise(rng, 3000, 8)])
     # Each factor f has E f² = E|z| = sqrt(2/π). Five weights get two factors and the bias one, all times 2/sqrt(5).
     square = math.sqrt(2 / math.pi)
     assert values.var(0).mean() == pytest.approx(4 / 5 * (5 * square**2 + square), rel=0.06)

@@ -60,7 +60,7 @@ def test_a_model_its_replay_and_its_checkpoint_open_and_train_on(release, run):
     assert resumed.learn(resumed.remaining_timesteps, reset_num_timesteps=False)._n_updates > updates
     resumed.save("again")
     probes = cases.probes(resumed)
-    np.testing.assert_array_equal(agent.load("again").q_values(probes), resumed.q_values(probes))
+    np.testing.assert_array_equal(agent.load("again", make_env()).q_values(probes), resumed.q_values(probes))
 
 
 @dataclasses.dataclass(frozen=True)

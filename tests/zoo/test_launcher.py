@@ -221,7 +221,7 @@ def test_a_disk_with_no_room_for_checkpoints_does_not_cost_the_run(monkeypatch, 
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="Training goes on"):
-        patch.setattr("sb3_lmc.dqn.callbacks.write_checkpoint", full)
+        patch.setattr("sb3_lmc.dqn.BaseDQN.write_checkpoint", full)
         patch.setenv("SIGNAL_AT", "SIGTERM:30")
         assert run(f"train {FUSSY} -n 40 --checkpoint-freq 10 -params train_freq:2") == 143
     assert "No space left on device" in capsys.readouterr().err

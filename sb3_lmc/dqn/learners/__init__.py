@@ -1,7 +1,8 @@
 """Learners turn batches into new weights, and give Q-values. Torch is the reference; the compiled one is faster."""
 
-from sb3_lmc.dqn.learners.bounded import BoundedLearner
-from sb3_lmc.dqn.learners.compiled import CompiledLearner
-from sb3_lmc.dqn.learners.reference import Learner, TorchLearner
+from sb3_lmc.dqn.learners.compiled.learner import CompiledLearner
+from sb3_lmc.dqn.learners.protocol import Learner, UpdateRule
+from sb3_lmc.dqn.learners.torch.bounded import BoundedLearner
+from sb3_lmc.dqn.learners.torch.learner import TorchLearner
 
-__all__ = ["BoundedLearner", "CompiledLearner", "Learner", "TorchLearner"]
+__all__ = ["BoundedLearner", "CompiledLearner", "Learner", "TorchLearner", "UpdateRule"]

@@ -1,1 +1,0 @@
-"""The compiled learner's kernels."""

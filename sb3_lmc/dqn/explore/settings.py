@@ -1,0 +1,120 @@
+"""The explore preset's settings, and its values for them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+
+from sb3_lmc.common.checks import InputError
+from sb3_lmc.dqn.configuration import Values, replaced
+from sb3_lmc.dqn.presets import Task, without_epsilon
+from sb3_lmc.dqn.settings import SHARE, SIZE, PartSettings, setting
+from sb3_lmc.exploration import MEASURES, Novelty
+
+
+def _novelty(name: str, value: Any) -> Any:
+    if isinstance(value, Novelty) or (isinstance(value, str) and value in MEASURES):
+        return value
+    raise InputError(
+        f"`{name}` must be one of {', '.join(map(repr, MEASURES))}, or an instance of `Novelty`, not {value!r}."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplorerKwargs(PartSettings):
+    """The keys of `explorer_kwargs`."""
+
+    explorer_gamma: float = setting(0.97, Field(gt=0, lt=1), "The intrinsic value network's discount factor.")
+    explorer_learning_rate: float = setting(5e-4, SIZE, "The step size of that network's Adam.")
+    explorer_steps: int | None = setting(
+        None,
+        Field(ge=1, le=100),
+        "The bonuses that its returns sum. By default 5 for categorical observations, else 1.",
+    )
+    bonus_power: float | None = setting(
+        None,
+        Field(gt=0, le=2),
+        "The bonus is the novelty to this power. By default 1/2 for categorical observations, else 1.",
+    )
+    loop_breaker: float = setting(
+        0.0, SIZE, "On categorical observations, how much an action's score falls each time that an episode repeats it."
+    )
+    novelty_weight: float = setting(
+        0.0, SIZE, "On categorical observations, the weight of the episodic bonus in Q's rewards."
+    )
+    idle_cost: float = setting(
+        0.0, SIZE, "On categorical observations, the penalty in Q's reward when a rarely working action does nothing."
+    )
+    discovery_bonus: float = setting(
+        20.0, SIZE, "On categorical observations, the episodic bonus for a new kind of object. A new state gets 1."
+    )
+    first_tries: int = setting(
+        8,
+        Field(ge=0, le=255),
+        "How often the explorer tries each action with the same objects within reach, before it trusts its network. "
+        "From an observation that is an index, it tries each once.",
+    )
+    step_back: float = setting(
+        0.0,
+        Field(ge=0, lt=1),
+        "Where states seldom recur and rewards are dense, the odds of an exploring episode fall by this share.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExploreArguments(PartSettings):
+    """The explore preset."""
+
+    explore_share: float = setting(0.0, SHARE, "The share of episodes that the explorer plays.")
+    task_weight: float = setting(0.3, SIZE, "The weight of Q in the explorer's score, beside the intrinsic value's 1.")
+    novelty: str | Novelty = setting(
+        "auto", _novelty, '"auto", "exact", "cells", "frames", or a `sb3_lmc.exploration.Novelty` of your own.'
+    )
+    explorer_kwargs: dict[str, Any] | None = setting(
+        None, ExplorerKwargs, "The explorer's heuristics, for ablations. Each key replaces the preset's value for it."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExploreSettings(ExplorerKwargs, ExploreArguments):
+    """All that the explorer's parts read."""
+
+    def is_on(self) -> bool:
+        """Whether these settings need the explorer's parts."""
+        return bool(self.explore_share or self.loop_breaker or self.novelty_weight or self.idle_cost)
+
+
+HEURISTICS: Values = {"loop_breaker": 0.5, "novelty_weight": 0.01, "idle_cost": 0.03, "step_back": 0.9}
+# The drift is nearly all Adam's, and each update adds noise of variance 1e-7.
+LMC: Values = {"inverse_temperature": 10.0, "bias_factor": 1000.0, "betas": (0.9, 0.99), "eps": 1e-7}
+ULMC: Values = LMC | {"friction": 500.0}
+_STEPS_AN_UPDATE = 16
+
+
+def explore(task: Task) -> Values:
+    """The explore preset's values, but for the sampler's."""
+    is_flat = task.extractor == "none"
+    # Updates made together share the cost of drawing from replay, which is as much as a compiled update's.
+    train_freq = max(round((4 if is_flat else 1) * _STEPS_AN_UPDATE / task.n_envs), 1)
+    changes = {
+        "learning_rate": 5e-4,
+        "buffer_size": 300_000,
+        "batch_size": 128 if is_flat else 32,  # A features extractor learns more in a second from small batches.
+        "train_freq": train_freq,
+        "gradient_steps": max(round(train_freq * task.n_envs / _STEPS_AN_UPDATE), 1),
+        "input_code": {"none": "auto", "cnn": "centred", "other": "none"}[task.extractor],
+        "n_steps": 5,
+        "target_update_gradient_steps": 100,
+        "exploration_initial_eps": 0.02,
+        "exploration_final_eps": 0.02,
+        "net_arch": [128, 128],
+        "dueling": True,
+        "layer_norm": True,
+        "normalize_rewards": True,
+        "advantage_learning": 0.5,
+        "best_share": 0.125,
+        "average_over": 500,
+        "explore_share": 0.5,
+        "explorer_kwargs": dict(HEURISTICS),
+    }
+    return replaced(without_epsilon(task), changes)

@@ -1,0 +1,1 @@
+"""The learner that runs in numba, and its kernels."""

@@ -1,0 +1,259 @@
+"""All the updates of a `train()` call in one routine. The torch learner is the reference."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sb3_lmc.buffers.batches import FIRST, NEXT
+from sb3_lmc.dqn.learners.compiled.bounded import BoundedRoom, bounded_step
+from sb3_lmc.dqn.learners.compiled.passes import (
+    ONE,
+    ZERO,
+    Inputs,
+    Layout,
+    Pass,
+    add_noise,
+    add_scaled,
+    backward,
+    clear,
+    copy,
+    forward,
+)
+from sb3_lmc.dqn.learners.compiled.steps import Memory, Step, descend
+from sb3_lmc.dqn.learners.protocol import UpdateRule
+from sb3_lmc.jit.routines import Doubles, Flags, Floats, Integers, routine
+
+
+class Data(NamedTuple):
+    """G batches of B transitions. `Batches` gives the shapes of its arrays."""
+
+    batches: int  # G
+    size: int  # B
+    kinds: int  # of observations: 2, or 3 with FIRST
+    noise_size: int
+    observations: Integers
+    actions: Integers
+    returns: Floats
+    discounts: Floats
+    masks: Flags
+    member_weights: Floats
+    target_offsets: Floats
+    step_fractions: Floats
+    noise: Floats
+    weights: Floats
+    errors: Floats
+    futures: Floats
+    current_masks: Flags
+    prior: Floats  # (R, members, actions) the frozen network's part of Q
+
+
+class Cache(NamedTuple):
+    """Q-values by input, so that one that recurs is computed once for each version of the weights."""
+
+    of_target: Floats  # (R, members, actions)
+    of_online: Floats
+    versions: Integers  # (3, R): of those two, and of `places`
+    places: Integers  # (R,) each input's row in the training pass
+    terms: Integers  # (2 B,) each loss term's row in that pass
+    chosen: Integers  # (2 B, members) the action whose value each loss term moves
+    slopes: Floats  # (2 B, members) the loss's derivative by that value
+
+
+@routine()
+def _values(net: Layout, weights: Floats, inputs: Inputs, room: Pass, prior: Floats, n: int) -> None:
+    """`forward`, with the prior added to `room.q`."""
+    forward(net, weights, inputs, room, n)
+    each = net.members * net.actions
+    for i in range(n if prior else 0):
+        add_scaled(room.q + i * each, ONE, prior + room.rows[i] * each, each)
+
+
+@routine()
+def _refresh(
+    net: Layout,
+    weights: Floats,
+    inputs: Inputs,
+    room: Pass,
+    prior: Floats,
+    wanted: Integers,
+    size: int,
+    values: Floats,
+    versions: Integers,
+    version: int,
+) -> None:
+    """Bring the `values` of `size` wanted inputs up to this version of the weights."""
+    n, each = 0, net.members * net.actions
+    for i in range(size):
+        row = wanted[i]
+        if versions[row] != version:
+            versions[row], room.rows[n] = version, row
+            n += 1
+    if n:
+        _values(net, weights, inputs, room, prior, n)
+    for i in range(n):
+        copy(values + room.rows[i] * each, room.q + i * each, each)
+
+
+@routine()
+def _best(values: Floats, actions: int, masks: Flags, row: int) -> int:
+    best = -1
+    for a in range(actions):
+        if (not masks or masks[row * actions + a]) and (best < 0 or values[a] > values[best]):
+            best = a
+    return best if best > 0 else 0
+
+
+@routine()
+def _loss(net: Layout, data: Data, rule: UpdateRule, q: Floats, cache: Cache, g: int, totals: Doubles) -> None:
+    """Fill `cache.chosen` and `cache.slopes`, and add the summed loss and first-observation values to `totals`."""
+    size, members, actions, everything = data.size, net.members, net.actions, data.batches * data.size
+    chooser = cache.of_online if rule.double_q else cache.of_target
+    for i in range(size):
+        at, errors, futures = g * size + i, ZERO, ZERO
+        action, current, following = data.actions[at], data.observations[at], data.observations[NEXT * everything + at]
+        for m in range(members):
+            ahead = (following * members + m) * actions
+            future = cache.of_target[ahead + _best(chooser + ahead, actions, data.masks, at)]
+            target = data.returns[at] + data.discounts[at] * future
+            if rule.advantage:
+                now = cache.of_target + (current * members + m) * actions
+                target -= np.float32(rule.advantage) * (now[_best(now, actions, data.current_masks, at)] - now[action])
+            if data.target_offsets:
+                target += data.target_offsets[at * members + m]
+            error = q[(cache.terms[i] * members + m) * actions + action] - target
+            errors, futures = errors + abs(error) / np.float32(members), futures + future / np.float32(members)
+            weight = data.member_weights[at * members + m] if data.member_weights else ONE
+            if not rule.huber:
+                loss, slope = float(error * error), 2.0 * error
+            elif abs(error) > 1:
+                loss, slope = abs(error) - 0.5, 1.0 if error > 0 else -1.0
+            else:
+                loss, slope = 0.5 * error * error, 1.0 * error
+            totals[0] += weight * loss
+            cache.chosen[i * members + m], cache.slopes[i * members + m] = action, weight * slope
+        if data.errors:
+            data.errors[at] = errors
+        if data.futures:
+            data.futures[at] = futures
+
+
+@routine()
+def _feel_good(net: Layout, data: Data, weight: float, q: Floats, cache: Cache, g: int, totals: Doubles) -> None:
+    """The same for the terms that reward the best value of each first observation."""
+    size, members = data.size, net.members
+    for i in range(size):
+        at = g * size + i
+        importance = data.weights[at] if data.weights else ONE
+        for m in range(members):
+            first, term = q + (cache.terms[size + i] * members + m) * net.actions, (size + i) * members + m
+            best = _best(first, net.actions, data.masks, data.batches * size + at)
+            totals[1] += importance * first[best]
+            cache.chosen[term], cache.slopes[term] = best, -weight * importance
+
+
+@routine()
+def _bounded_errors(
+    net: Layout, data: Data, huber: bool, q: Floats, cache: Cache, g: int, terms: int, errors: Floats
+) -> None:
+    """The bounded step wants the Jacobian of each term's chosen value, and its error apart."""
+    for term in range(terms):
+        fraction = data.step_fractions[g * data.size + term % data.size] if data.step_fractions else ONE
+        for own in range(term * net.members, (term + 1) * net.members):
+            q[own * net.actions + cache.chosen[own]] = ONE
+            errors[own] = fraction * cache.slopes[own] * (1 if huber else 0.5)
+
+
+@routine()
+def _blend(target: Floats, weights: Floats, size: int, tau: float) -> None:
+    keep, gain = np.float32(1 - tau), np.float32(tau)
+    for j in range(size):
+        target[j] = keep * target[j] + gain * weights[j]
+
+
+@routine()
+def _are_below(values: Integers, size: int, limit: int) -> bool:
+    for i in range(size):  # noqa: SIM110  numba has no `all`
+        if not 0 <= values[i] < limit:
+            return False
+    return True
+
+
+@routine(nogil=True)
+def run_updates(
+    net: Layout,
+    memory: Memory,
+    inputs: Inputs,
+    data: Data,
+    rule: UpdateRule,
+    step: Step,
+    room: Pass,
+    bounded_room: BoundedRoom,
+    cache: Cache,
+    totals: Doubles,
+) -> bool:
+    """Make one update for each batch. `totals` gets the sums of the loss and of the first-observation values.
+
+    Return False, having done nothing, if an action or the number of an observation is out of range.
+    """
+    size, members, actions, everything = data.size, net.members, net.actions, data.batches * data.size
+    terms, prior, versions, known = 2 * size if rule.feel_good else size, data.prior, cache.versions, inputs.rows
+    if not _are_below(data.actions, everything, actions) or not _are_below(
+        data.observations, data.kinds * everything, known
+    ):
+        return False
+    for row in range(3 * known):
+        versions[row] = -1
+    totals[0] = totals[1] = 0.0
+    target_version = 0
+    for g in range(data.batches):
+        online, target = memory.weights, memory.weights if rule.own_targets else memory.target
+        current, noise = data.observations + g * size, data.noise + 2 * g * data.noise_size
+        following = current + NEXT * everything
+        if data.noise:
+            add_noise(net, target, noise + data.noise_size, memory.products, memory.effective, memory.size // 2)
+            target = memory.effective
+        _refresh(net, target, inputs, room, prior, following, size, cache.of_target, versions, target_version)
+        if rule.advantage:
+            _refresh(net, target, inputs, room, prior, current, size, cache.of_target, versions, target_version)
+        if data.noise:
+            add_noise(net, online, noise, memory.products, memory.effective, memory.size // 2)
+            online = memory.effective
+        if rule.double_q:
+            _refresh(net, online, inputs, room, prior, following, size, cache.of_online, versions + known, g)
+
+        # Terms on one input share a row of the pass. The bounded step needs each term's own Jacobian.
+        n = 0
+        for term in range(terms):
+            row = current[term if term < size else FIRST * everything + term - size]
+            if rule.bounded or versions[2 * known + row] != g:
+                versions[2 * known + row], cache.places[row], room.rows[n] = g, n, row
+                n += 1
+            cache.terms[term] = cache.places[row]
+        _values(net, online, inputs, room, prior, n)
+        _loss(net, data, rule, room.q, cache, g, totals)
+        if rule.feel_good:
+            _feel_good(net, data, rule.feel_good, room.q, cache, g, totals)
+
+        clear(room.q, n * members * actions)
+        if rule.bounded:
+            _bounded_errors(net, data, rule.huber, room.q, cache, g, terms, bounded_room.errors)
+            backward(net, online, room, n)
+            bounded_step(net, memory.weights, inputs, room, bounded_room, n)
+        else:
+            for term in range(terms):
+                for m in range(members):
+                    own = term * members + m
+                    room.q[(cache.terms[term] * members + m) * actions + cache.chosen[own]] += cache.slopes[
+                        own
+                    ] / np.float32(size)
+            backward(net, online, room, n)
+            descend(net, memory, inputs, room, n, step, rule.max_grad_norm, g, g == data.batches - 1)
+
+        synced = rule.sync_period > 0 and (rule.updates_done + g + 1) % rule.sync_period == 0
+        if synced and rule.tau == 1:
+            copy(memory.target, memory.weights, memory.size)
+        elif synced:
+            _blend(memory.target, memory.weights, memory.size, rule.tau)
+        if synced or data.noise or rule.own_targets:
+            target_version += 1
+    return True

@@ -1,0 +1,1 @@
+"""The learners that run in torch, on any policy and device."""

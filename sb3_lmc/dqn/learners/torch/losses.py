@@ -1,0 +1,77 @@
+"""Targets and losses in torch. Q-values are (members, batch, actions), and masks (batch, actions)."""
+
+from typing import NamedTuple
+
+import torch
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor, nn
+
+from sb3_lmc.dqn.learners.protocol import UpdateRule
+from sb3_lmc.dqn.learners.torch.passes import distinct_rows, is_plain_cnn, joined
+from sb3_lmc.networks.q_network import member_values
+
+
+class Minibatch(NamedTuple):
+    """One batch on the model's device, as `compute_loss` gets it."""
+
+    observations: PyTorchObs
+    actions: Tensor  # (batch,), counted from 0
+    targets: Tensor  # (members, batch)
+    first_observations: PyTorchObs | None  # None without the Feel-Good term
+    first_masks: Tensor | None
+    member_weights: Tensor | None  # (members, batch), with the importance weights multiplied in
+    step_fractions: Tensor | None  # (batch,), for the bounded step
+    noise: Tensor | None  # for noisy layers
+    weights: Tensor | None = None  # (batch,), the importance weights
+    errors: Tensor | None = None  # (batch,), which `td_loss` fills for prioritized replay
+
+
+def best_values(values: Tensor, masks: Tensor | None, chooser: Tensor | None = None) -> Tensor:
+    """Each member's value of its best legal action. For double Q-learning, `chooser` decides which is best."""
+    ranking = (values if chooser is None else chooser).detach()
+    if masks is not None:
+        ranking = ranking.masked_fill(~masks, -torch.inf)
+    return values.gather(2, ranking.argmax(2, keepdim=True)).squeeze(2)
+
+
+def taken_values(values: Tensor, actions: Tensor) -> Tensor:
+    """Each member's value of the (batch,) `actions`."""
+    return values.gather(2, actions.expand(len(values), -1).unsqueeze(2)).squeeze(2)
+
+
+def td_losses(values: Tensor, targets: Tensor, huber: bool) -> Tensor:
+    function = torch.nn.functional.smooth_l1_loss if huber else torch.nn.functional.mse_loss
+    return function(values, targets, reduction="none")
+
+
+def weighted_mean(terms: Tensor, weights: Tensor | None) -> Tensor:
+    return (terms if weights is None else terms * weights).mean()
+
+
+def note_errors(batch: Minibatch, values: Tensor) -> None:
+    """Fill in the batch's `errors`, if it wants them, from the `values` of its actions."""
+    if batch.errors is not None:
+        batch.errors.copy_((values.detach() - batch.targets).abs().mean(0))
+
+
+def _current_and_first_values(network: nn.Module, batch: Minibatch) -> tuple[Tensor, Tensor | None]:
+    if batch.first_observations is None:
+        return member_values(network, batch.observations, batch.noise), None
+    if not is_plain_cnn(network):
+        current = member_values(network, batch.observations, batch.noise)
+        return current, member_values(network, batch.first_observations, batch.noise)
+    # Episodes begin in few ways, and one pass reads and writes the wide layer's weights once.
+    firsts, places = distinct_rows(batch.first_observations)
+    both, size = member_values(network, joined(batch.observations, firsts), batch.noise), len(batch.actions)
+    return both[:, :size], both[:, size:] if places is None else both.index_select(1, size + places)
+
+
+def td_loss(network: nn.Module, batch: Minibatch, rule: UpdateRule) -> tuple[Tensor, Tensor]:
+    """The mean TD loss, and the mean best value of the first observations, which `rule.feel_good` rewards."""
+    current, firsts = _current_and_first_values(network, batch)
+    values = taken_values(current, batch.actions)
+    note_errors(batch, values)
+    loss = weighted_mean(td_losses(values, batch.targets, rule.huber), batch.member_weights)
+    if firsts is None:
+        return loss, loss.new_zeros(())
+    return loss, weighted_mean(best_values(firsts, batch.first_masks), batch.weights)

@@ -1,0 +1,56 @@
+"""Brings a saved model's plain data from each format to the next.
+
+A new setting needs nothing here: a file that lacks it gets the default of its field in `settings.py`.
+"""
+
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from sb3_lmc.dqn.configuration import PERIODS, fields_of
+from sb3_lmc.dqn.deep.settings import DeepKwargs
+from sb3_lmc.dqn.explore.settings import ExplorerKwargs
+from sb3_lmc.mdp import encodings
+from sb3_lmc.networks.ensemble import EnsembleMLP
+from sb3_lmc.persistence.saving import MODEL_FORMAT
+
+# A checkpoint of format 1 pickled its env, which named this module.
+sys.modules["sb3_lmc.common.encodings"] = encodings
+# A policy that was pickled whole names its layers' class.
+sys.modules["sb3_lmc.dqn.towers"] = SimpleNamespace(Towers=EnsembleMLP)  # type: ignore[assignment]
+
+
+def _from_format_1(data: dict[str, Any]) -> None:
+    """The state of the actor and of the prior step lay among the model's own attributes."""
+    held = [one and {key: part for key, part in one.items() if part is not None} for one in data.pop("_held", [])]
+    prior = {name: data.pop(f"_prior_{name}", 0) for name in ("due", "waited", "counter")}
+    data["part_states"] = SimpleNamespace(
+        actor={"memories": held}, stages={"prior": prior}, optimizer=None, layers=None
+    )
+    if "generator_states" in data:
+        data["generator_states"]["noise_seed"] = data.pop("_noise_seed")
+    for derived in ("_first_action", "_noise_size"):
+        data.pop(derived, None)
+
+
+def _from_format_2(data: dict[str, Any]) -> None:
+    """The keys of `explorer_kwargs` and `deep_kwargs` were attributes, and our periods were 0 where SB3's applied."""
+    for name, group in (("explorer_kwargs", ExplorerKwargs), ("deep_kwargs", DeepKwargs)):
+        if name in data:
+            data[name] = {key: data.pop(key) for key in fields_of(group) if key in data}
+    for sb3s, ours in PERIODS:
+        data[sb3s if data.get(ours) else ours] = None
+    for derived in ("_last_masks", "_stored_at"):
+        data.pop(derived, None)
+    data["part_states"].stages.get("average", {})["seen"] = None
+
+
+_FROM: dict[int, Callable[[dict[str, Any]], None]] = {1: _from_format_1, 2: _from_format_2}
+
+
+def migrate(data: dict[str, Any]) -> None:
+    """Bring `data` to today's format, in place."""
+    for version in range(data["sb3_lmc_stamp"]["format_version"], MODEL_FORMAT):
+        _FROM[version](data)
+    data["sb3_lmc_stamp"] = {**data["sb3_lmc_stamp"], "format_version": MODEL_FORMAT}

@@ -1,0 +1,143 @@
+"""Turns observations into the env's actions by way of an actor: for a step of training, and for `predict`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_lmc.buffers.actions import ActionNumbers
+from sb3_lmc.common.checks import InputError
+from sb3_lmc.dqn.actors import Actor, Situation, State
+from sb3_lmc.dqn.generators import Generators
+from sb3_lmc.dqn.learners import Learner, TorchLearner
+from sb3_lmc.dqn.learners.cache import LearnerCache, chooses_actions
+from sb3_lmc.dqn.masks import WithMasks, checked_masks, current_masks, keep_final_masks, masks_of_next
+from sb3_lmc.networks.edits import overridden
+
+
+class Player:
+    """Owns the actor, and the action masks of the episodes in training.
+
+    :param actor: Chooses among the numbered actions.
+    :param action_space: The env's.
+    :ivar masks: Each env's legal actions now, or None if masks are not obeyed.
+    :ivar step: The timestep that was last stored.
+    """
+
+    generators: Generators
+
+    def __init__(self, actor: Actor, action_space: spaces.Space) -> None:
+        self.actor, self.action_space, self.numbering = actor, action_space, ActionNumbers(action_space)
+        self.masks: np.ndarray | None = None
+        self.step, self.has_own_sampling = 0, False
+        # While an overridden `predict` chooses a training step's actions, the memories of its episodes.
+        self.memories: list[Any] | None = None
+
+    def configure(self, generators: Generators) -> None:
+        """Draw from these generators, or by the action space's `sample` if a user has replaced that."""
+        self.generators, self.has_own_sampling = generators, bool(overridden(self.action_space, "sample"))
+
+    def read_masks(self, env: VecEnv | None, obeys: bool) -> None:
+        """Start or stop obeying the env's masks."""
+        self.masks = None
+        if obeys and env is not None:
+            if not env.has_attr("action_masks"):
+                raise InputError(
+                    "`use_action_masks` needs an env with an `action_masks()` method. Add it, or turn it off."
+                )
+            keep_final_masks(env)
+            self.masks = current_masks(env, self.numbering)
+
+    def _sample(self) -> int:
+        return int(self.numbering.numbers(self.action_space.sample())[0])
+
+    def _situation(self, observations: Any, learner: Learner, masks: Any, epsilon: float, training: bool) -> Situation:
+        rng = self.generators.acting if training else self.generators.predict
+        sample = self._sample if self.has_own_sampling else None
+        return Situation(observations, learner, self.numbering.count, masks, epsilon, rng, training, sample)
+
+    def act(
+        self,
+        observations: Any,
+        starts: Any,
+        step: int,
+        learner: Learner,
+        epsilon: float | None,
+        predict: Callable[..., Any] | None,
+    ) -> np.ndarray:
+        """The number of each env's next action in training.
+
+        :param starts: For each env, whether an episode begins.
+        :param epsilon: The chance of a random action. None is for the warm-up, in which all are random.
+        :param predict: The agent's own, if a user has changed how it chooses. As in SB3, that then explores.
+        """
+        masks = self.masks
+        situation = self._situation(observations, learner, masks, 1.0 if epsilon is None else epsilon, True)
+        memories = self.actor.recall(situation, starts.tolist())
+        if self.step != step and (masks is not None or any(memories)):
+            raise InputError(
+                "The last step did not pass through the agent's `_store_transition`, which reads the action masks and "
+                "notices where episodes end. Have your override call `super()._store_transition`."
+            )
+        if epsilon is None:
+            return situation.with_epsilon(np.zeros(len(memories), np.int64), 1.0)
+        if predict is None:
+            return self.actor.explore(situation, memories)
+        self.memories = memories
+        try:
+            options = {} if masks is None else {"action_masks": masks}
+            return self.numbering.numbers(predict(observations, deterministic=False, **options)[0])
+        finally:
+            self.memories = None
+
+    def observe(self, step: int, rewards: np.ndarray, dones: np.ndarray, infos: Any, env: Any, buffer: Any) -> Any:
+        """Take in a step of the envs. Return what to store it in: `buffer`, or a stand-in that adds the masks."""
+        self.step = step
+        self.actor.observe(rewards, dones)
+        if self.masks is None:
+            return buffer
+        masks, self.masks = self.masks, current_masks(env, self.numbering)
+        return WithMasks(buffer, masks, masks_of_next(env, self.masks, dones, infos, self.numbering))
+
+    def predict(
+        self,
+        cache: LearnerCache,
+        epsilon: float,
+        observation: Any,
+        state: State,
+        episode_start: np.ndarray | None,
+        deterministic: bool,
+        action_masks: np.ndarray | None,
+    ) -> tuple[np.ndarray, State]:
+        """The agent's `predict`, which describes the last five arguments."""
+        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+            raise InputError(
+                "`predict` got the tuple that a Gymnasium env's `reset` returns. Pass only its observation."
+            )
+        policy, numbering = cache.policy, self.numbering
+        policy.set_training_mode(False)
+        tensors, batched = policy.obs_to_tensor(observation)
+        if isinstance(tensors, dict):
+            observations: Any = {key: part.cpu().numpy() for key, part in tensors.items()}
+            rows = len(next(iter(observations.values())))
+        else:
+            observations, rows = tensors.cpu().numpy(), len(tensors)
+        masks = None if action_masks is None else checked_masks(action_masks, rows, numbering)
+        memories = self.memories if len(self.memories or ()) == rows and not deterministic else None
+        # A model that has not trained in this process predicts in torch, and so need not wait for the compiler.
+        learner = cache.learner if cache.can_act() else TorchLearner(policy)
+        situation = self._situation(observations, learner, masks, epsilon, memories is not None)
+        if method := chooses_actions(policy):
+            chosen, state = policy.predict(observation, state, episode_start, deterministic)
+            numbers = numbering.numbers(chosen) + (0 if hasattr(policy, "numbering") else numbering.start)
+            if masks is not None and not masks[np.arange(rows), numbers].all():
+                raise InputError(f"The policy's own `{method}` chose a masked action. It is not given the masks.")
+            numbers = numbers if deterministic else situation.with_epsilon(numbers, epsilon)
+        elif memories is not None:
+            numbers = self.actor.explore(situation, memories)
+        else:
+            numbers, state = self.actor.predict(situation, rows, state, episode_start, deterministic)
+        actions = numbering.actions(np.asarray(numbers))
+        return actions if batched else actions.squeeze(0), state
