@@ -103,7 +103,7 @@ def test_a_file_of_2_gb_is_refused_within_a_memory_cap(use, message):
 def test_a_console_without_utf8_gets_every_name(encoding, monkeypatch):
     agents = {"ε-greedy": {"algo": "ucbvi"}}
     sweep({"envs": "sb3_lmc/RiverSwim3-v0", "agents": agents, "seeds": 1, "episodes": 1}, "out", progress=False)
-    monkeypatch.setattr("sb3_lmc.experiments.plots.draw", lambda *_: ([], []))
+    monkeypatch.setattr("sb3_lmc.experiments.plots.draw", lambda *_: ({}, []))
     monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), encoding, write_through=True))
     report("out")
     assert b"\\u03b5-greedy" in console.buffer.getvalue()

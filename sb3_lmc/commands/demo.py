@@ -22,6 +22,7 @@ from sb3_lmc.dqn import ULMCDQN, EpsilonDQN
 from sb3_lmc.dqn.watchdog import StuckWarning
 from sb3_lmc.persistence.files import atomic_write
 from sb3_lmc.persistence.generators import generators_kept
+from sb3_lmc.zoo.outputs import free_folder
 
 EPISODES = 300
 DEEP = 'ULMCDQN, preset="deep"'
@@ -40,7 +41,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--n", help="states in the chain, up to 100 (default: 40)")
     parser.add_argument("--seed", default=0, help="fixes the agents and the chain's actions (default: 0)")
-    parser.add_argument("--out", default="sb3_lmc_demo", type=Path, help="the folder to write (default: %(default)s)")
+    parser.add_argument(
+        "--out",
+        default="sb3_lmc_demo",
+        type=Path,
+        help="the folder to write; a second run gets a subfolder (default: %(default)s)",
+    )
     parser.add_argument(
         "--minigrid",
         nargs="?",
@@ -69,6 +75,8 @@ def main(argv: Sequence[str]) -> int:
     seed = integer("--seed", options.seed, at_least=0)
     if (options.n if options.minigrid else options.steps) is not None:
         raise InputError("`--n` is for the chain, and `--steps` for `--minigrid`. Leave out the other one.")
+    files = ["model.zip", "episodes.gif" if options.minigrid else "returns.png"]
+    options.out = free_folder(options.out, "run", lambda folder: any((folder / name).exists() for name in files))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -39,6 +39,7 @@ from sb3_lmc.dqn.trainer import Trainer
 from sb3_lmc.dqn.update_rule import UpdateRule
 from sb3_lmc.dqn.wiring import Wiring
 from sb3_lmc.optim import Sampler
+from sb3_lmc.persistence.evaluations import resume_evaluations
 from sb3_lmc.persistence.interrupts import listening, uninterrupted
 from sb3_lmc.persistence.saving import PathOrFile, checked_model, open_for_saving, read_member, setting_names
 
@@ -360,6 +361,8 @@ class BaseDQN(DQN):
         collecting.before_setup(self, reset_num_timesteps, resets)
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         collecting.after_setup(self, resets)
+        if self.num_timesteps:
+            resume_evaluations(result[1], self.num_timesteps)
         return result
 
     def collect_rollouts(

@@ -21,6 +21,7 @@ from sb3_lmc.episodic.collector import Collector, Episode
 from sb3_lmc.episodic.states import StateIndex
 from sb3_lmc.episodic.stepping import Stepper, env_attribute, episode_limit, stepper_for
 from sb3_lmc.mdp.encodings import Encoding
+from sb3_lmc.persistence.evaluations import resume_evaluations
 from sb3_lmc.persistence.saving import PathOrFile, SavedAlgorithm, checked_model, setting_names
 
 
@@ -252,6 +253,8 @@ class EpisodicAlgorithm(SavedAlgorithm):
             self._before_reset(self.env)
         name = tb_log_name or type(self).__name__
         total_timesteps, listener = self._setup_learn(budget, callback, reset_num_timesteps, name)
+        if self.num_timesteps:
+            resume_evaluations(listener, self.num_timesteps)
         if restarts:
             self._collector().begin(self._last_obs)
         listener.on_training_start(locals(), globals())

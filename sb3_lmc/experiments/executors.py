@@ -5,13 +5,15 @@ torch, because a Dask scheduler imports it too.
 """
 
 import contextlib
+import functools
 import os
 import sys
 import threading
 import time
 import traceback
+import uuid
 from collections import Counter, deque
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from pathlib import Path
 from typing import Any
@@ -22,12 +24,13 @@ from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.common.memory import process_limit
 from sb3_lmc.experiments.store import Record
-from sb3_lmc.zoo.user_code import refresh
+from sb3_lmc.experiments.watching import refresh
 
 Tasks = Mapping[str, Record]
 Results = Generator[tuple[str, Record], None, None]
 
 ATTEMPTS = 3
+_LOST = "Lost the Dask scheduler. Run the sweep again to go on."
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 # SB3 seeds the global generators, so two runs in one process would change each other's results.
 _one_at_a_time = threading.Lock()
@@ -126,8 +129,9 @@ def in_local_workers(tasks: Tasks, jobs: int) -> Results:
             pool.shutdown(kill_workers=True)
 
 
-def on_cluster(tasks: Tasks, address: str, modules: Sequence[Path]) -> Results:
-    """Use a Dask scheduler, which moves a lost worker's run to another. `modules` are sent to every worker."""
+@contextlib.contextmanager
+def connected(address: str, modules: Sequence[Path]) -> Iterator[Any]:
+    """A client of a Dask scheduler. `modules` are sent to every worker."""
     import distributed
     from distributed.diagnostics.plugin import UploadFile
 
@@ -137,30 +141,48 @@ def on_cluster(tasks: Tasks, address: str, modules: Sequence[Path]) -> Results:
         raise InputError(
             f"No Dask scheduler answers at {address!r} ({error}). Give the address that `dask scheduler` prints."
         ) from error
-    waiting = deque(tasks)
-    running: dict[Any, str] = {}
     with client:
         for path in modules:
             client.register_plugin(UploadFile(str(path), load=False), name=f"sb3-lmc-{path.name}")
         if not client.nthreads():
             print(f"Waiting for a worker to join {address}.", file=sys.stderr)
-        while waiting or running:
-            # One run per worker at a time: Dask blames a worker's death on every task that was queued there.
-            workers = len(client.nthreads())
-            while waiting and len(running) < max(workers, 1):
-                key = waiting.popleft()
-                running[client.submit(attempt_on_dask, tasks[key], pure=False)] = key
-            # Waking now and then lets new workers be noticed.
-            with client.as_current(), contextlib.suppress(TimeoutError, distributed.CancelledError):
-                distributed.wait(list(running), timeout=1, return_when="FIRST_COMPLETED")
-            for future in [future for future in running if future.done()]:
-                try:
-                    record = future.result()
-                except distributed.KilledWorker:
-                    record = {"traceback": traceback.format_exc()}
-                except distributed.CancelledError as error:
-                    raise ConnectionError(f"Lost the scheduler at {address}. Run the sweep again to go on.") from error
-                key = running.pop(future)
-                # Dask would compute a result that is still held again, if its worker died.
-                future.release()
-                yield key, record
+        yield client
+
+
+def on_a_worker(client: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function on one of a cluster's workers."""
+    import distributed
+
+    try:
+        # Dask would search plain arguments for its own keys and tasks.
+        return client.submit(functools.partial(function, *arguments), key=f"check-{uuid.uuid4()}").result()
+    except distributed.CancelledError as error:
+        raise ConnectionError(_LOST) from error
+
+
+def on_cluster(tasks: Tasks, client: Any) -> Results:
+    """Use a Dask scheduler, which moves a lost worker's run to another."""
+    import distributed
+
+    waiting = deque(tasks)
+    running: dict[Any, str] = {}
+    while waiting or running:
+        # One run per worker at a time: Dask blames a worker's death on every task that was queued there.
+        workers = len(client.nthreads())
+        while waiting and len(running) < max(workers, 1):
+            key = waiting.popleft()
+            running[client.submit(attempt_on_dask, tasks[key], pure=False)] = key
+        # Waking now and then lets new workers be noticed.
+        with client.as_current(), contextlib.suppress(TimeoutError, distributed.CancelledError):
+            distributed.wait(list(running), timeout=1, return_when="FIRST_COMPLETED")
+        for future in [future for future in running if future.done()]:
+            try:
+                record = future.result()
+            except distributed.KilledWorker:
+                record = {"traceback": traceback.format_exc()}
+            except distributed.CancelledError as error:
+                raise ConnectionError(_LOST) from error
+            key = running.pop(future)
+            # Dask would compute a result that is still held again, if its worker died.
+            future.release()
+            yield key, record

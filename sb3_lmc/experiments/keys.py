@@ -1,94 +1,55 @@
-"""The key of a run: a hash of all that decides its result."""
+"""The key of a run: a hash of its settings, and of the objects in this process that they stand for."""
 
 import hashlib
 import json
+import pkgutil
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 
-from sb3_lmc.dqn.assembly import apply_preset
-from sb3_lmc.dqn.settings import fields_of
-from sb3_lmc.experiments.ingredients import Ingredients
+from sb3_lmc.experiments.fingerprints import Fingerprints
+from sb3_lmc.experiments.modules import file_of, is_host
 from sb3_lmc.experiments.spec import canonical
 from sb3_lmc.experiments.store import SWEEP_FORMAT, Record
+from sb3_lmc.experiments.watching import Reads, was_imported_unwatched
 from sb3_lmc.zoo.algorithms import algorithm_class
-
-# These packages change an id's version when they change its env, and may move a class without doing so.
-_VERSIONED_IDS = ("sb3_lmc.", "gymnasium.", "ale_py.", "shimmy.")
 
 
 def key_of(settings: Record) -> str:
     return hashlib.sha256(canonical([SWEEP_FORMAT, settings]).encode()).hexdigest()[:20]
 
 
-def _creator_name(env_id: str) -> Any:
-    creator: Any = gym.spec(env_id).entry_point
-    return f"{creator.__module__}:{creator.__qualname__}" if hasattr(creator, "__qualname__") else creator
-
-
 def registration(env_id: str) -> Record:
-    """If an id is registered anew with other arguments, wrappers or constructor, it is another env."""
-    spec, creator = gym.spec(env_id), _creator_name(env_id)
-    arguments = dict(spec.kwargs)
-    if isinstance(creator, str) and not creator.startswith(_VERSIONED_IDS):
-        arguments["entry_point"] = [creator, *([item.entry_point, item.kwargs] for item in spec.additional_wrappers)]
-    registered = json.loads(json.dumps(arguments, default=lambda value: type(value).__name__, skipkeys=True))
+    """The arguments and the time limit that an id is registered with."""
+    spec = gym.spec(env_id)
+    registered = json.loads(json.dumps(spec.kwargs, default=lambda value: type(value).__name__, skipkeys=True))
     return {**registered, "max_episode_steps": spec.max_episode_steps}
 
 
-def _is_plain(value: Any) -> bool:
-    try:
-        json.dumps(value)
-    except (TypeError, ValueError):
-        return False
-    return True
+def _in_memory(value: Any) -> Iterator[str]:
+    """The names in some settings of classes in the running script, or in another module that has no file."""
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _in_memory(item)
+    elif isinstance(value, str):
+        module, _, name = value.replace(":", ".").rpartition(".")
+        if module in sys.modules and hasattr(sys.modules[module], name) and file_of(module) is None:
+            yield value
 
 
-def made_from(settings: Record, folders: list[str], known: dict[str, str]) -> dict[str, str]:
-    """Digests of the files, code and objects that a run's settings and its env's registration name."""
-    env, found = settings["env"], Ingredients(known)
-    spec, creator = gym.spec(env["id"]), _creator_name(env["id"])
-    found.add_named(list(env["kwargs"].values()), folders)
-    found.add_named([settings["algo"], list(settings["params"].values()), env["wrappers"]], [])
+def made_from(settings: Record, reads: Reads) -> dict[str, str]:
+    """Digests of the objects behind a run's settings. Their modules are added to `reads`, which saw the run built."""
+    spec, found = gym.spec(settings["env"]["id"]), Fingerprints()
+    wrappers = [[item.entry_point, item.kwargs] for item in spec.additional_wrappers]
+    arguments = {name: value for name, value in spec.kwargs.items() if name not in settings["env"]["kwargs"]}
+    found.add("env", [spec.entry_point, arguments, wrappers])
     # A module in `imports` may have added the algorithm to rl-zoo's.
-    found.add_class(settings["algo"], algorithm_class(settings["algo"]))
-    found.add_named(list(env["registered"].values()), [])
-    if not isinstance(spec.entry_point, str) and not str(creator).startswith(_VERSIONED_IDS):
-        found.add_value("entry_point", spec.entry_point)
-    if wrappers := [[item.entry_point, item.kwargs] for item in spec.additional_wrappers]:
-        found.add_named(wrappers, [])
-        found.add_value("additional_wrappers", wrappers)
-    for name, value in spec.kwargs.items():
-        if name not in env["kwargs"] and not _is_plain(value):
-            found.add_value(name, value)
+    found.add("algo", algorithm_class(settings["algo"]))
+    for name in _in_memory([settings, spec.entry_point, wrappers]):
+        found.add(name, pkgutil.resolve_name(name))
+    reads.modules |= {name for name in found.modules if not is_host(name)}
+    for name in filter(was_imported_unwatched, reads.modules_used()):
+        found.add_module_state(name)
     return found.digests
-
-
-def preset_values(model: Any, given: Record) -> Record:
-    """What a DQN agent's preset sets on its env. Defaults are left out, so that a new setting changes no key."""
-    apply_preset(model)
-    defaults = {name: field.default for name, field in fields_of(model.recipe.kinds).items()}
-    names = [name for name in {*defaults, *model.preset_keys(model.preset)} if given.get(name) is None]
-    values = {name: getattr(model, name, None) for name in sorted(names)}
-    values = {name: value for name, value in values.items() if value is not None and value != defaults.get(name)}
-    others = Ingredients()
-    for name in [name for name, value in values.items() if not _is_plain(value)]:
-        others.add_value(name, values.pop(name))
-    return values | others.digests
-
-
-def first_release_keys(settings: Record) -> Iterator[str]:
-    """The keys that release 0.1.1, which left a preset's values out, gave to the same run.
-
-    Its presets keep their values, but its "default" is called "classic" in a class that has one.
-    """
-    if "preset_values" not in settings or "made_from" in settings:
-        return
-    params = dict(settings["params"])
-    preset = params.pop("preset", "default")
-    was_default = "classic" if "classic" in algorithm_class(settings["algo"]).presets else "default"
-    spellings = [{}, {"preset": "default"}] if preset == was_default else [{"preset": preset}] * (preset != "default")
-    earlier = {name: value for name, value in settings.items() if name != "preset_values"}
-    for spelling in spellings:
-        yield key_of({**earlier, "params": params | spelling})

@@ -5,7 +5,6 @@ import itertools
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import cloudpickle
 import gymnasium as gym
@@ -15,12 +14,12 @@ from sb3_contrib import MaskablePPO
 from sb3_contrib.common.maskable.utils import is_masking_supported
 
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.dqn.base import BaseDQN
 from sb3_lmc.experiments import keys
 from sb3_lmc.experiments.solving import SolvedRule
 from sb3_lmc.experiments.spec import AgentEntry, EnvEntry, SweepFile, canonical
-from sb3_lmc.experiments.store import Record, Store
-from sb3_lmc.experiments.training import build, declare, located, make_env
+from sb3_lmc.experiments.store import Record
+from sb3_lmc.experiments.training import build, located, make_env, paths_in
+from sb3_lmc.experiments.watching import watched
 from sb3_lmc.zoo import configs
 from sb3_lmc.zoo.algorithms import algorithm_class, zoo_name
 from sb3_lmc.zoo.env_arguments import read_env_kwargs
@@ -39,20 +38,23 @@ def _blame(key: str) -> Iterator[None]:
         raise InputError(f"{key}: {type(error).__name__}: {error}") from error
 
 
-def plan(sweep: SweepFile, folders: list[str], store: Store) -> tuple[Record, dict[str, Record]]:
+def plan(sweep: SweepFile, folders: list[str]) -> tuple[Record, dict[str, Record]]:
     """The manifest, and every run's task by its key. Runs go seed by seed, so a partial sweep is balanced.
 
     :param folders: Where the user's own modules and files may lie.
-    :param store: It may hold a run under the key that the first release gave it.
     """
-    imports = import_modules(sweep.imports, folders)
-    envs = []
+    with watched():
+        imports = import_modules(sweep.imports, folders)
+    envs, imports_of = [], []
     for index, env in enumerate(sweep.envs):
         with _blame(f"envs[{index}]"):
-            env.id = _registered_id(env.id, folders, imports)
-            read_env_kwargs(env.id, dict.fromkeys(env.seed_kwargs))
-            env.kwargs, env.wrappers = read_env_kwargs(env.id, env.kwargs), settle_calls(env.wrappers)
-            envs.append(_checked_env(env, sweep, folders))
+            imports_of.append(list(imports))
+            with watched():
+                env.id = _registered_id(env.id, folders, imports_of[-1])
+                read_env_kwargs(env.id, dict.fromkeys(env.seed_kwargs))
+                env.kwargs, env.wrappers = read_env_kwargs(env.id, env.kwargs), settle_calls(env.wrappers)
+            with watched(paths_in({"env": _env_settings(env)}, folders)):
+                envs.append(_checked_env(env, sweep, folders))
     labels = [env["label"] for env in envs]
     for label, count in Counter(labels).items():
         if count > 1:
@@ -60,26 +62,26 @@ def plan(sweep: SweepFile, folders: list[str], store: Store) -> tuple[Record, di
 
     cells: list[Record] = []
     templates = []
-    files: dict[str, str] = {}
     for (index, env), (name, agent) in itertools.product(enumerate(sweep.envs), sweep.agents.items()):
+        named = paths_in({"env": _env_settings(env), "params": [env.params, agent.params, agent.grid]}, folders)
         with _blame(f"agents.{name} on {labels[index]}"):
-            agent.algo = zoo_name(agent.algo)
-            for setting, template in _settings(sweep, env, agent, folders):
-                if digests := keys.made_from(template, folders, files):
-                    template["made_from"] = digests
-                cells.append({"env": index, "agent": name, "algo": agent.algo, "setting": setting, "runs": []})
-                templates.append(template)
+            with watched(named) as reads:
+                import_modules(imports_of[index])
+                agent.algo = zoo_name(agent.algo)
+                grid = list(_settings(sweep, env, agent, folders))
+            made_from = keys.made_from({**grid[0][1], "grid": agent.grid}, reads)
+        # A worker may lack an env that was registered in a script or a notebook.
+        shared = {"spec": cloudpickle.dumps(gym.spec(env.id)), "imports": imports_of[index], "folders": folders}
+        shared |= {"modules": sorted(reads.modules), "uploads": reads.modules_used()}
+        for setting, template in grid:
+            cells.append({"env": index, "agent": name, "algo": agent.algo, "setting": setting, "runs": []})
+            templates.append(({**template, "imports": sorted(imports), "made_from": made_from}, shared))
 
     tasks = {}
-    # A worker may lack an env that was registered in a script or a notebook.
-    specs = {env.id: cloudpickle.dumps(gym.spec(env.id)) for env in sweep.envs}
-    shared = {"imports": imports, "folders": folders, "checkpoint_freq": sweep.checkpoint_freq}
-    for seed, (cell, template) in itertools.product(sweep.seeds, list(zip(cells, templates, strict=True))):
+    for seed, (cell, (template, shared)) in itertools.product(sweep.seeds, list(zip(cells, templates, strict=True))):
         settings = {**template, "seed": seed}
-        key = next(filter(store.is_from_first_release, keys.first_release_keys(settings)), keys.key_of(settings))
-        cell["runs"].append(key)
-        checkpoint = str(store.checkpoint_path(key).absolute())
-        tasks[key] = {"settings": settings, "spec": specs[template["env"]["id"]], "checkpoint": checkpoint, **shared}
+        cell["runs"].append(key := keys.key_of(settings))
+        tasks[key] = {"settings": settings, "checkpoint_freq": sweep.checkpoint_freq, **shared}
     return {"envs": envs, "seeds": sweep.seeds, "cells": cells}, tasks
 
 
@@ -148,8 +150,7 @@ def _settings(
     entry = config.get(configs.entry_name(config, env.id, env.kwargs) or "", {})
     env_settings = _env_settings(env)
     env_settings["kwargs"] = {**entry.get("env_kwargs", {}), **env.kwargs}
-    rule = env.model_dump(include={"solved_return", "solved_share", "solved_window"})
-    rule |= env.model_dump(include={"solved_from"}, exclude_defaults=True)
+    rule = env.model_dump(include={"solved_return", "solved_share", "solved_window", "solved_from"})
     common = {
         "env": env_settings,
         **agent.model_dump(include={"algo", "train"}),
@@ -159,7 +160,6 @@ def _settings(
         "stop_when": rule if env.stop_when_solved else None,
     }
     seen: set[tuple[str, str]] = set()
-    built_envs: dict[str, Any] = {}
     parameters = parameters_of(algorithm)
     for values in itertools.product(*agent.grid.values()):
         setting = settle_all(dict(zip(agent.grid, values, strict=True)), parameters)
@@ -168,15 +168,11 @@ def _settings(
         first_run = {**template, "env": located(env_settings, folders), "seed": sweep.seeds[0]}
         # Building once per grid value finds a bad value, at a cost that grows with the file and not with the grid.
         choices = {(name, canonical(value)) for name, value in setting.items()}
-        shape = canonical({name: value for name, value in setting.items() if name in configs.ZOO_KEYS})
-        if choices - seen or shape not in built_envs:
+        if choices - seen or not seen:
             seen |= choices
             model, evaluation_env, _ = build(first_run)
             with contextlib.closing(model.env), contextlib.closing(evaluation_env):
-                built_envs[shape] = model.env
                 # MaskablePPO itself notices only when it starts to train.
                 if isinstance(model, MaskablePPO) and not is_masking_supported(evaluation_env):
                     raise InputError("The env has no `action_masks()`. Add a wrapper that has, or use `ppo`.")
-        if issubclass(algorithm, BaseDQN):
-            template["preset_values"] = keys.preset_values(declare(first_run, built_envs[shape]), params)
         yield setting, template

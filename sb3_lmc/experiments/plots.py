@@ -1,6 +1,7 @@
 """A sweep's figures: learning curves, regret curves, and score against an env's argument."""
 
 import functools
+import io
 import itertools
 import json
 import math
@@ -8,7 +9,6 @@ import re
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -20,7 +20,6 @@ from matplotlib.patches import Patch
 
 from sb3_lmc.experiments import stats
 from sb3_lmc.experiments.results import Cell, Run
-from sb3_lmc.persistence.files import atomic_write
 
 MAX_PANELS = 16
 MAX_LINES = 16
@@ -74,9 +73,9 @@ def style(index: int) -> dict[str, Any]:
 
 
 def draw(
-    series: Sequence[Series], folder: Path, suffix: str, size: Size | None = None, smooth: int = 1
-) -> tuple[list[str], list[str]]:
-    """Write the figures that apply. Returns their file names, and notes on what was left out."""
+    series: Sequence[Series], suffix: str, size: Size | None = None, smooth: int = 1
+) -> tuple[dict[str, bytes], list[str]]:
+    """The files of the figures that apply by their names, and notes on what was left out."""
     names = list(dict.fromkeys(line.name for line in series))
     styles = {name: style(index) for index, name in enumerate(names[:MAX_LINES])}
     notes = [f"The plots show the first {MAX_LINES} of {len(names):,} agents."] if len(names) > MAX_LINES else []
@@ -89,23 +88,18 @@ def draw(
     }
     for argument, panels in _by_argument(series).items():
         stem = "score_vs_" + re.sub(r"\W", "_", argument)
-        figures[stem] = (panels, functools.partial(_scores, argument), "mean return,\nlast 10 evaluations")
+        figures[stem] = (panels, functools.partial(_scores, argument), "mean return at the\nend of training")
 
-    written = []
+    files = {}
     for stem, (panels, paint, y_label) in figures.items():
         if panels:
-            written.append(f"{stem}.{suffix}")
             if len(panels) > MAX_PANELS:
-                notes.append(f"{written[-1]} shows the first {MAX_PANELS} of {len(panels):,} panels.")
-            with matplotlib.rc_context(_FOR_PRINT), atomic_write(folder / written[-1]) as file:
+                notes.append(f"{stem}.{suffix} shows the first {MAX_PANELS} of {len(panels):,} panels.")
+            with matplotlib.rc_context(_FOR_PRINT):
                 figure = _figure(dict(itertools.islice(panels.items(), MAX_PANELS)), paint, y_label, styles, size)
-                figure.savefig(file, format=suffix, dpi=130 if size is None else 300)
-    # A figure from an earlier version of the sweep would pass for a current one.
-    for pattern in ("curves", "regret", "score_vs_*"):
-        for path in folder.glob(f"{pattern}.{suffix}"):
-            if path.name not in written:
-                path.unlink()
-    return written, notes
+                figure.savefig(file := io.BytesIO(), format=suffix, dpi=130 if size is None else 300)
+            files[f"{stem}.{suffix}"] = file.getvalue()
+    return files, notes
 
 
 def by_env(series: Sequence[Series]) -> Panels:
@@ -193,6 +187,14 @@ def _figure(
     return figure
 
 
+def _fit_to(axes: Axes, values: np.ndarray) -> None:
+    """An interval from few seeds reaches far past every run, and would flatten the lines if it set the scale."""
+    values = values[np.isfinite(values)]
+    if len(values) and (margin := 0.05 * np.ptp(values)):
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, values.min() - margin), min(high, values.max() + margin))
+
+
 def _curves(name: str, smooth: int, axes: Axes, lines: list[Series], styles: Styles) -> None:
     curves = [stats.mean_curve(line.runs, name, smooth) for line in lines]
     end = max(steps[-1] for steps, *_ in curves)
@@ -202,6 +204,7 @@ def _curves(name: str, smooth: int, axes: Axes, lines: list[Series], styles: Sty
             steps, levels = np.array([0, end]), [level.repeat(2) for level in levels]
         axes.plot(steps, levels[0], markevery=[-1], markersize=5, **styles[line.name])
         axes.fill_between(steps, levels[1], levels[2], color=styles[line.name]["color"], alpha=0.13, linewidth=0)
+    _fit_to(axes, np.concatenate([getattr(run, name) for line in lines for run in line.runs]))
     axes.set_xlabel("environment steps")
     axes.ticklabel_format(axis="x", scilimits=(0, 4))
 
@@ -220,6 +223,7 @@ def _scores(argument: str, axes: Axes, lines: list[Series], styles: Styles) -> N
         x += (index - (len(names) - 1) / 2) * 0.2 * np.diff(values).min() / len(names)
         axes.plot(x, mean, markersize=5, **styles[name])
         axes.vlines(x, low, high, color=styles[name]["color"], alpha=0.6, linewidth=1)
+    _fit_to(axes, np.array([run.score for line in lines for run in line.runs]))
     if len(values) <= 12:
         axes.set_xticks(values)
     axes.set_xlabel(argument, parse_math=False)

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,9 @@ from rich.text import Text
 
 from sb3_lmc.common.checks import InputError, choice, integer, number
 from sb3_lmc.experiments import plots, stats, tables
+from sb3_lmc.experiments.report_files import write_report
 from sb3_lmc.experiments.results import Cell, load_results
 from sb3_lmc.experiments.store import Record
-from sb3_lmc.persistence.files import atomic_write
 
 MAX_TABLE_ROWS = 200
 _MAX_GAPS = 10
@@ -36,6 +37,8 @@ def report(
 ) -> list[Record]:
     """Write a sweep's tables and plots into its folder, print its table, and return the rows of `summary.csv`.
 
+    If that would replace a file that you wrote or edited, the report goes into a subfolder, with a warning.
+
     :param folder: The sweep's `out`.
     :param tuning_seeds: A grid's best setting is picked on this many of the first seeds, by default half, and reported
         on the others.
@@ -52,6 +55,8 @@ def report(
         tuning_seeds = integer("tuning_seeds", tuning_seeds, at_least=1)
         if tuning_seeds >= len(seeds):
             raise InputError(f"Tuning on {tuning_seeds} of {len(seeds)} seeds leaves none to report on. Use fewer.")
+        if not any(cell.setting for cell in cells):
+            warnings.warn("The number of tuning seeds has no effect, since no agent has a grid.", stacklevel=2)
     tuning = set(seeds[: len(seeds) // 2 if tuning_seeds is None else tuning_seeds])
 
     groups: dict[tuple[str, str], list[Cell]] = {}
@@ -67,14 +72,20 @@ def report(
     ]
     best = [_names(line.cell) | line.figures | {"held_out": line.held_out} for line in series]
     runs = [_names(cell) | {name: getattr(run, name) for name in _RUN_COLUMNS} for cell in cells for run in cell.runs]
-    _write_csv(folder / "summary.csv", summary, list(summary[0]))
-    _write_csv(folder / "best.csv", best, [*_names(cells[0]), *stats.summarise([]), "held_out"])
-    _write_csv(folder / "runs.csv", runs, [*_names(cells[0]), *_RUN_COLUMNS])
     captions = list(_captions(cells, series, len(tuning)))
-    for name, write in (("table.md", tables.markdown), ("table.tex", tables.latex)):
-        with atomic_write(folder / name) as file:
-            file.write(write(series, captions).encode())
-    pictures, notes = plots.draw([line for line in series if line.runs], folder, plot_format, inches, smooth)
+    pictures, notes = plots.draw([line for line in series if line.runs], plot_format, inches, smooth)
+    files = {
+        "summary.csv": _csv(summary, list(summary[0])),
+        "best.csv": _csv(best, [*_names(cells[0]), *stats.summarise([]), "held_out"]),
+        "runs.csv": _csv(runs, [*_names(cells[0]), *_RUN_COLUMNS]),
+        "table.md": tables.markdown(series, captions).encode(),
+        "table.tex": tables.latex(series, captions).encode(),
+        **pictures,
+    }
+    place, blocking = write_report(folder, files, plot_format)
+    if blocking:
+        message = f"The report is in {place}, since it would replace files in {folder} that may be your own work"
+        warnings.warn(f"{message}: {', '.join(blocking)}. Move them to get it there again.", stacklevel=2)
 
     if not quiet:
         console = Console()
@@ -84,8 +95,7 @@ def report(
             console.print(_printable(console, label, "bold underline"), _table(console, lines), sep="\n")
             picks = [f"* {line.name}: {_words(line.cell.setting)}\n" for line in lines if line.held_out]
             console.print(_printable(console, "".join(picks)), soft_wrap=True)
-        written = ", ".join(["summary.csv", "best.csv", "runs.csv", "table.md", "table.tex", *pictures])
-        for note in [*captions, *_notes(cells, series), *notes, f"Wrote {written} in {folder}."]:
+        for note in [*captions, *_notes(cells, series), *notes, f"Wrote {', '.join(files)} in {place}."]:
             console.print(_printable(console, note), soft_wrap=True)
     return summary
 
@@ -118,11 +128,10 @@ def _csv_value(value: Any) -> Any:
     return "" if isinstance(value, float) and math.isnan(value) else value
 
 
-def _write_csv(path: Path, rows: Sequence[Record], columns: list[str]) -> None:
+def _csv(rows: Sequence[Record], columns: list[str]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows([columns, *([_csv_value(row[name]) for name in columns] for row in rows)])
-    with atomic_write(path) as file:
-        file.write(text.getvalue().encode())
+    return text.getvalue().encode()
 
 
 def _printable(console: Console, text: str, style: str = "") -> Text:

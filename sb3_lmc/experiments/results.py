@@ -10,7 +10,8 @@ import numpy as np
 from sb3_lmc.experiments.solving import SolvedRule, reaches
 from sb3_lmc.experiments.store import Record, Store
 
-LAST_EVALUATIONS = 10
+# A score covers the evaluations in this last share of a run's steps, and at most so many of them.
+LAST_SHARE, LAST_EVALUATIONS = 0.1, 10
 # Where only the optimum is known, a policy this close to it, as a share of its size, has solved the task.
 NEAR_OPTIMAL = 0.1
 
@@ -21,9 +22,9 @@ class Run:
 
     :param seed: The seed of the agent and the env.
     :param key: Its file is `runs/KEY.json`.
-    :param score: The mean of the last 10 evaluations.
+    :param score: The mean of the evaluations in the last tenth of its steps, or of the last 10 if there are more.
     :param final: The last evaluation, which is of the final model.
-    :param regret: The optimal value minus the exact value of the policy, over the same 10 evaluations.
+    :param regret: The optimal value minus the exact value of the policy, over the same evaluations.
     :param solved: 1 if it solved the task, else 0.
     :param episodes_to_solve: Infinite if training never solved the task.
     :param certified: 1 if its agent reached its certificate, else 0.
@@ -97,7 +98,8 @@ def load_results(folder: str | os.PathLike[str]) -> list[Cell]:
 
 def _reduce(seed: int, key: str, record: Record, env: Record) -> Run:
     evaluations, training, optimum = record["evaluations"], record["training"], record["optimal_value"]
-    last = slice(-LAST_EVALUATIONS, None)
+    steps = np.array(evaluations["timesteps"], float)
+    last = slice(-np.clip(np.sum(steps[-1] - steps < LAST_SHARE * steps[-1]), 1, LAST_EVALUATIONS), None)
     score = statistics.fmean(evaluations["returns"][last])
     # No policy beats the optimum, so a regret below 0 is rounding.
     regrets = np.maximum(
@@ -131,7 +133,7 @@ def _reduce(seed: int, key: str, record: Record, env: Record) -> Run:
         episodes_to_solve=episodes,
         certified=float(record["certificate"]["certified"]) if record["certificate"] else math.nan,
         cpu_seconds=record["cpu_seconds"],
-        timesteps=np.array(evaluations["timesteps"], float),
+        timesteps=steps,
         returns=np.array(evaluations["returns"]),
         regrets=regrets,
         version=record["versions"]["sb3_lmc"],

@@ -1,6 +1,7 @@
 """Runs what a sweep still lacks, and stores each result as it arrives."""
 
 import contextlib
+import functools
 import os
 import sys
 import warnings
@@ -13,10 +14,12 @@ import joblib
 from tqdm import tqdm
 
 from sb3_lmc.common.checks import InputError, integer, require_extra
-from sb3_lmc.experiments import executors
+from sb3_lmc.experiments import executors, inputs
+from sb3_lmc.experiments.reuse import Check, causes_in, find_reusable, outdated
 from sb3_lmc.experiments.spec import read_sweep
 from sb3_lmc.experiments.store import Record, Store
-from sb3_lmc.zoo.user_code import own_files, refresh
+from sb3_lmc.experiments.watching import refresh
+from sb3_lmc.zoo.user_code import own_files
 
 
 @dataclass(frozen=True)
@@ -59,13 +62,50 @@ def sweep(
     from sb3_lmc.experiments.plan import plan
     from sb3_lmc.persistence.generators import generators_kept
 
-    beside = [] if isinstance(file, Mapping) else [Path(file).absolute().parent]
-    folders, store = list(map(str, [*beside, Path.cwd()])), Store(out)
+    # Where the user's modules and files lie: beside the sweep file, and in the current folder.
+    folders = list(map(str, [Path.cwd() if isinstance(file, Mapping) else Path(file).absolute().parent, Path.cwd()]))
+    store = Store(out)
+    store.check_usable()
     refresh()
-    with generators_kept():
-        manifest, tasks = plan(asked, folders, store)
-        store.write_manifest(manifest)
-        return _run_missing(tasks, _labels(manifest), store, jobs, scheduler, progress)
+    with generators_kept(), contextlib.ExitStack() as cluster:
+        manifest, tasks = plan(asked, folders)
+        check: Check = functools.partial(inputs.changes, folders=folders)
+        execute: Any = (
+            functools.partial(executors.in_local_workers, jobs=jobs) if jobs > 1 else executors.in_this_process
+        )
+        if scheduler is not None:
+            modules = own_files({name for task in tasks.values() for name in task["uploads"]}, folders)
+            client = cluster.enter_context(executors.connected(scheduler, modules))
+            # The libraries and files that count are those of the machines that do the runs.
+            check = functools.partial(executors.on_a_worker, client, check)
+            execute = functools.partial(executors.on_cluster, client=client)
+
+        stored = find_reusable(store, tasks, check)
+        for cell in manifest["cells"]:
+            cell["runs"] = [stored.keys[key] for key in cell["runs"]]
+        kept = store.write_manifest(manifest)
+        if progress and stored.outdated:
+            print(
+                f"{len(stored.outdated):,} runs are made again, after a change to {causes_in(stored.outdated)}.",
+                file=sys.stderr,
+            )
+        if progress and kept:
+            print(f"The earlier results stay in this folder, and {kept.name} lists them.", file=sys.stderr)
+        for key in stored.reusable:
+            # A kill may have come between storing the result and deleting this.
+            store.checkpoint_path(key).unlink(missing_ok=True)
+        missing = {
+            key: {**tasks[planned], "checkpoint": str(store.checkpoint_path(key).absolute())}
+            for planned, key in stored.keys.items()
+            if key not in stored.reusable
+        }
+        failed = _store_results(execute(missing), missing, _labels(manifest), store, progress)
+        if missing and (late := outdated(store, stored.keys.values(), check)):
+            message = (
+                f"{causes_in(late)} changed during the sweep, so {len(late):,} results are out of date. Run it again."
+            )
+            warnings.warn(message, stacklevel=2)
+    return SweepStatus(len(missing) - len(failed), len(stored.reusable), tuple(failed))
 
 
 def _labels(manifest: Record) -> dict[str, str]:
@@ -78,52 +118,23 @@ def _labels(manifest: Record) -> dict[str, str]:
     return labels
 
 
-def _own_modules(tasks: Mapping[str, Record]) -> list[Path]:
-    """The files of the user's modules that some runs need."""
-    files: dict[Path, None] = {}
-    for task in tasks.values():
-        names = [label.removeprefix("module ") for label in task["settings"].get("made_from", ())]
-        files |= dict.fromkeys(own_files([*task["imports"], *names], task["folders"]))
-    return list(files)
-
-
-def _run_missing(
-    tasks: Mapping[str, Record],
-    labels: Mapping[str, str],
-    store: Store,
-    jobs: int,
-    scheduler: str | None,
-    progress: bool,
-) -> SweepStatus:
-    missing = {key: task for key, task in tasks.items() if not store.is_reusable(key)}
-    for key in tasks.keys() - missing.keys():
-        # A kill may have come between storing the result and deleting this.
-        store.checkpoint_path(key).unlink(missing_ok=True)
-    if scheduler is not None and missing:
-        results = executors.on_cluster(missing, scheduler, _own_modules(missing))
-    elif jobs > 1:
-        results = executors.in_local_workers(missing, jobs)
-    else:
-        results = executors.in_this_process(missing)
-
-    reused, failed = len(tasks) - len(missing), []
+def _store_results(
+    results: executors.Results, tasks: Mapping[str, Record], labels: Mapping[str, str], store: Store, progress: bool
+) -> list[Path]:
+    """Write each result as it arrives, and return the files of the runs that crashed."""
+    failed = []
     # Agents differ in cost, so the time left comes from the mean over all runs so far.
-    bar = tqdm(total=len(tasks), initial=reused, unit="run", smoothing=0, disable=not progress)
+    bar = tqdm(total=len(labels), initial=len(labels) - len(tasks), unit="run", smoothing=0, disable=not progress)
     with bar, contextlib.closing(results):
         for key, record in results:
             settings, stuck = tasks[key]["settings"], record.pop("stuck", ())
             store.write_run(key, {"settings": settings, **record})
             for message in stuck if progress else ():
                 bar.write(f"Stuck: {labels[key]}: {message}", sys.stderr)
-            if changed := record.get("changed"):
-                message = (
-                    f"Some runs found {', '.join(changed)} changed since the sweep began. They will not be reused."
-                )
-                warnings.warn(message, stacklevel=3)
             if "traceback" in record:
                 failed.append(store.failure_path(key))
                 if progress:
                     what = f"{settings['algo']} on {settings['env']['id']}, seed {settings['seed']}"
                     bar.write(f"Crashed: {what}: {record['traceback'].strip().splitlines()[-1]}", sys.stderr)
             bar.update()
-    return SweepStatus(len(missing) - len(failed), reused, tuple(failed))
+    return failed

@@ -1,41 +1,48 @@
-"""Means over seeds with bootstrap intervals, and the choice of a grid's best setting."""
+"""Means over seeds with 95% intervals, and the choice of a grid's best setting."""
 
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import scipy.special
+import scipy.stats
 
 from sb3_lmc.experiments.results import Cell, Run
 
 RESAMPLES = 2000
-# The places of the 2.5th and 97.5th percentiles among the sorted resamples.
-_ENDS = [RESAMPLES // 40, -1 - RESAMPLES // 40]
+# With fewer seeds a bootstrap interval is far too narrow: of two seeds it covers the mean half of the time.
+BOOTSTRAP_FROM = 10
 _CURVE_POINTS = 200
 
 
-@functools.lru_cache(maxsize=4)
-def _resamples(size: int) -> np.ndarray:
-    """Sorted draws with replacement, one in each column. They are fixed, so a report can be repeated."""
-    return np.sort(np.random.default_rng(0).integers(size, size=(size, RESAMPLES), dtype=np.int32), axis=0)
+def _estimate(values: Any, trim: float = 0) -> tuple[Any, Any, Any]:
+    """The mean over axis 0 without the share `trim` at each end, and the two ends of its 95% interval."""
+    values, seeds = np.asarray(values, float), len(values)
+    cut = int(trim * seeds)
+    ordered, kept = np.sort(values, axis=0), seeds - 2 * cut
+    centre = ordered[cut : seeds - cut].mean(axis=0)
+    if seeds == 1 or np.isnan(values).any():
+        return values.mean(axis=0), centre * math.nan, centre * math.nan
+    if seeds < BOOTSTRAP_FROM:
+        # Student's t interval, in the form that Yuen (1974) gives for a trimmed mean.
+        squares = seeds * ordered.clip(ordered[cut], ordered[-1 - cut]).var(axis=0)
+        radius = scipy.special.stdtrit(kept - 1, 0.975) * np.sqrt(squares / (kept * (kept - 1)))
+        return centre, centre - radius, centre + radius
+    statistic = functools.partial(scipy.stats.trim_mean, proportiontocut=trim) if trim else np.mean
+    options = {"n_resamples": RESAMPLES, "batch": 500, "method": "percentile", "rng": 0}
+    return centre, *scipy.stats.bootstrap((values,), statistic, **options).confidence_interval
 
 
-def _estimate(values: Sequence[float], trim: int) -> tuple[float, float, float]:
-    ordered, kept = np.sort(values), slice(trim, len(values) - trim)
-    if len(values) == 1 or math.isnan(ordered[-1]):
-        return float(ordered[-1]), math.nan, math.nan
-    low, high = np.sort(ordered.take(_resamples(len(values))[kept]).mean(axis=0))[_ENDS]
-    return float(ordered[kept].mean()), float(low), float(high)
+def mean(values: Sequence[float]) -> tuple[float, ...]:
+    """The mean and the ends of its 95% interval. One value has no interval."""
+    return tuple(map(float, _estimate(values)))
 
 
-def mean(values: Sequence[float]) -> tuple[float, float, float]:
-    """The mean and the ends of its 95% percentile-bootstrap interval. One value has no interval."""
-    return _estimate(values, 0)
-
-
-def interquartile_mean(values: Sequence[float]) -> tuple[float, float, float]:
+def interquartile_mean(values: Sequence[float]) -> tuple[float, ...]:
     """The same for the mean without the lowest and the highest quarter, each rounded down."""
-    return _estimate(values, len(values) // 4)
+    return tuple(map(float, _estimate(values, 0.25)))
 
 
 def summarise(runs: Sequence[Run]) -> dict[str, float]:
@@ -64,6 +71,20 @@ def _smoothed(values: np.ndarray, window: int) -> np.ndarray:
     return sums / np.minimum(np.arange(len(values)) + 1, window)
 
 
+def _curve_steps(runs: Sequence[Run]) -> np.ndarray:
+    """The steps of the runs' evaluations, less each that the next one follows within half of the usual gap.
+
+    Training often ends a few steps after a regular evaluation. The two differ by noise, which would draw a spike.
+    """
+    longest = max((run.timesteps for run in runs), key=len)
+    least, first = np.median(np.diff(longest, prepend=0)) / 2, max(run.timesteps[0] for run in runs)
+    kept: list[float] = []
+    for step in np.unique(np.concatenate([run.timesteps for run in runs]))[::-1]:
+        if step >= first and (not kept or kept[-1] - step >= least):
+            kept.append(step)
+    return np.array(kept[::-1])[np.unique(np.linspace(0, len(kept) - 1, _CURVE_POINTS).round().astype(int))]
+
+
 def mean_curve(
     runs: Sequence[Run], name: str, smooth: int = 1
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -71,15 +92,9 @@ def mean_curve(
 
     :param smooth: Each run's curve is first averaged over its last so many evaluations.
     """
-    steps = np.unique(np.concatenate([run.timesteps for run in runs]))
-    steps = steps[steps >= max(run.timesteps[0] for run in runs)]
-    steps = steps[np.unique(np.linspace(0, len(steps) - 1, _CURVE_POINTS).round().astype(int))]
-    curves = np.array(
-        [_smoothed(getattr(run, name), smooth)[np.searchsorted(run.timesteps, steps, "right") - 1] for run in runs]
-    )
-    weights = np.array([np.bincount(draw, minlength=len(runs)) for draw in _resamples(len(runs)).T], np.float32)
-    low, high = np.sort(weights @ curves.astype(np.float32) / len(runs), axis=0)[_ENDS]
-    return steps, curves.mean(axis=0), low, high
+    steps = _curve_steps(runs)
+    curves = [_smoothed(getattr(run, name), smooth)[np.searchsorted(run.timesteps, steps, "right") - 1] for run in runs]
+    return steps, *_estimate(curves)
 
 
 def best_setting(cells: Sequence[Cell], tuning_seeds: set[int]) -> Cell | None:

@@ -5,8 +5,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import importlib.metadata
-import platform
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -25,22 +23,21 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 from threadpoolctl import threadpool_limits
 
-from sb3_lmc import __version__
 from sb3_lmc.dqn.base import BaseDQN
 from sb3_lmc.dqn.single_env import SingleEnv
 from sb3_lmc.dqn.watchdog import StuckWarning
 from sb3_lmc.experiments.checkpoints import RunCheckpoint
 from sb3_lmc.experiments.evaluation import Evaluator
-from sb3_lmc.experiments.ingredients import changed_since, locate
+from sb3_lmc.experiments.inputs import digest_of, locate, named_paths, versions
 from sb3_lmc.experiments.solving import SolvedRule
 from sb3_lmc.experiments.store import Record
+from sb3_lmc.experiments.watching import watched
 from sb3_lmc.persistence.callback_state import RestoreCallbacks, save_callbacks
 from sb3_lmc.persistence.env_state import EnvStateError, restore_env, save_env
 from sb3_lmc.zoo.algorithms import algorithm_class
 from sb3_lmc.zoo.configs import check_policy_kwargs
 from sb3_lmc.zoo.patches import swapped
 from sb3_lmc.zoo.user_code import import_modules
-from sb3_lmc.zoo.values import parameters_of
 
 # Seeds are below this, so no run is evaluated on an env seeded as any run's training env.
 _EVALUATION_SEEDS = 2**31
@@ -52,6 +49,13 @@ def located(env: Record, folders: list[str]) -> Record:
     return {**env, "kwargs": locate(env["kwargs"], folders)}
 
 
+def paths_in(settings: Record, folders: list[str]) -> dict[str, str]:
+    """The files and folders that a run's settings and its env's registration name, by their labels."""
+    env = settings["env"]
+    arguments = gym.spec(env["id"]).kwargs | env["kwargs"]
+    return named_paths([arguments, env["wrappers"], settings.get("params")], folders)
+
+
 def make_env(env: Record, seed: int) -> gym.Env:
     """The env of a sweep entry. Its wrappers are part of the task, so returns are measured outside them."""
     kwargs = copy.deepcopy(env["kwargs"]) | dict.fromkeys(env["seed_kwargs"], seed)
@@ -60,23 +64,12 @@ def make_env(env: Record, seed: int) -> gym.Env:
     return wrap(made) if wrap else made
 
 
-def _interpret(settings: Record) -> tuple[ExperimentManager, Any]:
-    """rl-zoo's manager, and what it makes of a run's entry: arguments, env wrapper, callbacks and VecEnv wrapper."""
-    zoo = ExperimentManager(argparse.Namespace(), settings["algo"], settings["env"]["id"], log_folder=".", verbose=0)
-    return zoo, zoo._preprocess_hyperparams({**copy.deepcopy(settings["params"]), "n_timesteps": 1})
-
-
-def declare(settings: Record, env: VecEnv) -> Any:
-    """A run's model with its arguments and its env, but no network yet. That is quick enough for a large grid."""
-    algorithm = algorithm_class(settings["algo"])
-    unbuilt = {"_init_setup_model": False} if "_init_setup_model" in parameters_of(algorithm) else {}
-    return algorithm(env=env, **_interpret(settings)[1][0], **unbuilt)
-
-
 def build(settings: Record) -> tuple[Any, VecEnv, list[BaseCallback]]:
     """The model, its evaluation env, and its zoo entry's callbacks."""
     env, seed = settings["env"], settings["seed"]
-    zoo, (params, env_wrapper, callbacks, vec_env_wrapper) = _interpret(settings)
+    zoo = ExperimentManager(argparse.Namespace(), settings["algo"], env["id"], log_folder=".", verbose=0)
+    entry = {**copy.deepcopy(settings["params"]), "n_timesteps": 1}
+    params, env_wrapper, callbacks, vec_env_wrapper = zoo._preprocess_hyperparams(entry)
     check_policy_kwargs(settings["algo"], params)
     algorithm = algorithm_class(settings["algo"])
 
@@ -159,9 +152,11 @@ class _Recorder(BaseCallback):
 
 def _learn(model: Any, settings: Record, recorder: _Recorder, callbacks: list[BaseCallback]) -> None:
     timesteps, episodes = settings["timesteps"], settings["episodes"]
-    if timesteps is None:
+    if episodes and getattr(model, "simulate", False):
         # An agent that simulates its episodes never steps the env, so only a count of steps can stop it.
-        timesteps = episodes * model.horizon if getattr(model, "simulate", False) else _NO_LIMIT
+        timesteps = min(timesteps or _NO_LIMIT, episodes * model.horizon)
+    elif timesteps is None:
+        timesteps = _NO_LIMIT
 
         def follow_episodes(*_: int) -> None:
             model._current_progress_remaining = 1 - len(recorder.episodes["returns"]) / episodes
@@ -204,13 +199,6 @@ def _stuck_warnings() -> Iterator[list[str]]:
         yield messages
 
 
-@functools.cache
-def _versions() -> dict[str, str]:
-    names = ("stable_baselines3", "sb3_contrib", "rl_zoo3", "gymnasium", "torch", "numpy", "numba")
-    others = {name: importlib.metadata.version(name) for name in names}
-    return {"sb3_lmc": __version__, "python": platform.python_version(), **others}
-
-
 def _train(
     model: Any,
     evaluation_env: VecEnv,
@@ -247,16 +235,24 @@ def _train(
 
 def run(task: Record) -> Record:
     """Train and evaluate one agent on one env with one seed."""
-    settings, env_id = task["settings"], task["settings"]["env"]["id"]
-    import_modules(task["imports"])
-    lacking = {} if env_id in gym.registry else {env_id: cloudpickle.loads(task["spec"])}
-    changed = changed_since(settings.get("made_from", {}), task["folders"])
+    settings, env_id, folders = task["settings"], task["settings"]["env"]["id"], task["folders"]
+    with watched():
+        import_modules(task["imports"])
+        lacking = {} if env_id in gym.registry else {env_id: cloudpickle.loads(task["spec"])}
     started, path = time.process_time(), Path(task["checkpoint"])
-    with swapped(gym.registry, **lacking), _one_thread():
-        model, evaluation_env, callbacks = build({**settings, "env": located(settings["env"], task["folders"])})
+    with swapped(gym.registry, **lacking), _one_thread(), watched(named := paths_in(settings, folders)) as reads:
+        reads.modules.update(task["modules"])
+        # Compiled code, such as MuJoCo's or HDF5's, opens files unseen. So a path in the settings counts as read.
+        reads.add({label: digest_of(label, folders) for label in named})
+
+        def footprint() -> Record:
+            reads.add({label: digest_of(label, folders) for label in named})
+            return {"versions": versions(), "inputs": reads.inputs(), "folders": folders}
+
+        model, evaluation_env, callbacks = build({**settings, "env": located(settings["env"], folders)})
         # A worker on another machine may not see the sweep's folder.
-        resumable = isinstance(model, BaseDQN) and not changed and path.parent.parent.is_dir()
-        checkpoint = RunCheckpoint(path, task["checkpoint_freq"]) if resumable else None
+        resumable = isinstance(model, BaseDQN) and path.parent.parent.is_dir()
+        checkpoint = RunCheckpoint(path, task["checkpoint_freq"], footprint, reads.add) if resumable else None
         with contextlib.closing(model.env), contextlib.closing(evaluation_env), _stuck_warnings() as stuck:
             model, evaluator, recorder = _train(model, evaluation_env, callbacks, settings, checkpoint)
     seconds = time.process_time() - started + (checkpoint.earlier_seconds if checkpoint else 0)
@@ -267,7 +263,6 @@ def run(task: Record) -> Record:
         "optimal_value": evaluator.optimal_value,
         "certificate": None if certificate is None else dataclasses.asdict(certificate),
         "cpu_seconds": round(seconds, 3),
-        "versions": _versions(),
-        **({"changed": changed} if changed else {}),
+        **footprint(),
         **({"stuck": stuck} if stuck else {}),
     }

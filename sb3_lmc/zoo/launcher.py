@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import importlib
+import itertools
 import runpy
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sb3_lmc.common.checks import require_extra
+from sb3_lmc.zoo.outputs import free_folder
 from sb3_lmc.zoo.patches import around, swapped
 
 
@@ -59,15 +61,27 @@ def _play(command: str, argv: Sequence[str]) -> int:
 
     from sb3_lmc.zoo.command_line import check_names, parsed_by
     from sb3_lmc.zoo.masks import with_masks
+    from sb3_lmc.zoo.unused_flags import check_playing_flags, given_flags
 
-    envs = []
+    envs, parsed = [], []
 
     def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
         parser.set_defaults(folder="logs")
         if command != "enjoy":
             parser.add_argument("--gym-packages", nargs="+", action="extend", default=[], help="modules with envs")
         check_names(args := parser.parse_args(argv))
+        check_playing_flags(given_flags(parser, argv))
+        if getattr(args, "reward_log", ""):
+            args.reward_log = str(free_folder(Path(args.reward_log), "enjoy", lambda f: any(f.glob("*monitor.csv"))))
+            print(f"Logging the episodes in {args.reward_log}")
+        parsed.append(args)
         return args
+
+    def find_model(original: Callable[..., Any], *args: Any) -> tuple[str, str, str]:
+        prefix, model, run = _find_model(original, *args)
+        if command == "record-video":
+            prefix = _free_prefix(prefix, Path(parsed[0].output_folder or Path(run, "videos")), parsed[0].n_timesteps)
+        return prefix, model, run
 
     def keep_env(original: Callable[..., Any], env_id: str, *args: Any, **kwargs: Any) -> Any:
         envs.append(original(env_id, *args, **kwargs))
@@ -79,7 +93,7 @@ def _play(command: str, argv: Sequence[str]) -> int:
     hooks: dict[str, Any] = {
         "ALGOS": {name: types.SimpleNamespace(load=functools.partial(load, cls)) for name, cls in utils.ALGOS.items()},
         "create_test_env": around(utils.create_test_env, keep_env),
-        "get_model_path": around(utils.get_model_path, _find_model),
+        "get_model_path": around(utils.get_model_path, find_model),
     }
     # `enjoy` has imported these names already, and `record_video` is a script that imports them as it runs.
     owner = importlib.import_module("rl_zoo3.enjoy") if command == "enjoy" else utils
@@ -89,6 +103,12 @@ def _play(command: str, argv: Sequence[str]) -> int:
         else:
             runpy.run_module("rl_zoo3.record_video", run_name="__main__")
     return 0
+
+
+def _free_prefix(prefix: str, folder: Path, steps: int) -> str:
+    """The start of a video's name, numbered if SB3's recorder would otherwise replace an earlier video."""
+    prefixes = itertools.chain([prefix], (f"{prefix}-{number}" for number in itertools.count(2)))
+    return next(name for name in prefixes if not (folder / f"{name}-step-0-to-step-{steps}.mp4").exists())
 
 
 def _find_model(original: Callable[..., Any], exp_id: int, folder: str, algo: str, env_name: Any, *which: Any) -> Any:

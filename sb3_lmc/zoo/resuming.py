@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import types
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +23,7 @@ import gymnasium as gym
 import optuna
 import yaml
 from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.save_util import json_to_data
@@ -29,13 +31,14 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_lmc.common.checks import InputError, integer
 from sb3_lmc.dqn.masks import with_final_mask
+from sb3_lmc.persistence.evaluations import resume_evaluations
 from sb3_lmc.persistence.files import atomic_write
 from sb3_lmc.persistence.saving import read_member
 from sb3_lmc.zoo import configs
 from sb3_lmc.zoo.hooks import read_entry, share_env_kwargs
 from sb3_lmc.zoo.patches import around, swapped
 from sb3_lmc.zoo.run_logs import RunCheckpoints, restore_logs
-from sb3_lmc.zoo.run_record import RECORD, set_aside
+from sb3_lmc.zoo.run_record import RECORD, new_run, set_aside
 from sb3_lmc.zoo.session import Session
 
 _SPACES = ("observation_space", "action_space")
@@ -85,17 +88,17 @@ class ResumableManager(ExperimentManager):
         self._envs = session.cleanup.enter_context(contextlib.ExitStack())
         self._checkpoints: RunCheckpoints | None = None
         self._restorers: list[Any] = []
-        if self._resumed is not None:
-            self.save_path, self.params_path = str(self._resumed), str(self._resumed / self.env_name)
-            self.continue_training |= self._goes_on
+        self.continue_training |= self._goes_on
         self._is_exact = hasattr(ALGOS[self.algo], "load_checkpoint")
-        if self._is_exact and not self.optimize_hyperparameters:
-            every = args.checkpoint_freq
-            every = None if every is None else integer("--checkpoint-freq", every, at_least=1)
-            keep = integer("--keep-checkpoints", args.keep_checkpoints, at_least=1)
-            self._checkpoints = RunCheckpoints(every, self.save_path, keep, self.verbose)
-        elif args.checkpoint_freq is not None:
+        has_checkpoints, every = self._is_exact and not self.optimize_hyperparameters, args.checkpoint_freq
+        if every is not None and not has_checkpoints:
             raise InputError("`--checkpoint-freq` is for training one of sb3_lmc's DQN agents. Use `--save-freq`.")
+        every = None if every is None else integer("--checkpoint-freq", every, at_least=1)
+        keep = integer("--keep-checkpoints", args.keep_checkpoints, at_least=1)
+        folder = self._resumed or (Path(self.save_path) if args.uuid else new_run(Path(self.log_path), args.env))
+        self.save_path, self.params_path = str(folder), str(folder / self.env_name)
+        if has_checkpoints:
+            self._checkpoints = RunCheckpoints(every, self.save_path, keep, self.verbose)
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         record = self._session.record
@@ -123,6 +126,8 @@ class ResumableManager(ExperimentManager):
         """`create_log_folder` has written rl-zoo's files, so that a run can be resumed from its first moment."""
         if self._resumed is not None and not self._goes_on:
             print("This run has nothing saved to go on from, and starts again with the same seed.")
+            for callback in self.callbacks:
+                resume_evaluations(callback, 0)
         print(f"Log path: {self.save_path}")
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
@@ -188,7 +193,8 @@ class ResumableManager(ExperimentManager):
     def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: Any) -> Any:
         if self._session.checkpoint is None:
             self._check_spaces(env)
-            model = super()._load_pretrained_agent(hyperparams, env)
+            # A model of the run itself holds its settings, and loading it converts those of an earlier release.
+            model = super()._load_pretrained_agent({"policy": None} if self._goes_on else hyperparams, env)
         else:
             algorithm: Any = ALGOS[self.algo]
             logging = {"verbose": self.verbose, "tensorboard_log": self.tensorboard_log}
@@ -268,11 +274,32 @@ class ResumableManager(ExperimentManager):
         studies = []
 
         def keep_study(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            studies.append(original(*args, **kwargs))
-            return studies[-1]
+            logged = Path(self.optimization_log_path).glob("trial_*") if self.optimization_log_path else ()
+            numbers = [int(path.name[6:]) for path in logged if path.name[6:].isdigit()]
+            studies.append(study := original(*args, **kwargs))
+            if max(numbers, default=-1) >= len(study.trials):
+                raise InputError(
+                    f"{self.optimization_log_path} holds the trials of another search, which this one would replace. "
+                    "Give another `--optimization-log-path`."
+                )
+            return study
 
+        given = set(self.custom_hyperparams or ())
+
+        def sample(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            sampled = original(*args, **kwargs)
+            for name in sorted(given & sampled.keys()):
+                given.discard(name)
+                warnings.warn(f"The setting `{name}` has no effect, since the search picks its value.", stacklevel=2)
+            return sampled
+
+        if self.algo not in HYPERPARAMS_SAMPLER:
+            raise InputError(f"rl-zoo has no search space for {self.algo}. Use a sweep with a `grid`.")
         try:
-            with swapped(optuna, create_study=around(optuna.create_study, keep_study)):
+            with (
+                swapped(optuna, create_study=around(optuna.create_study, keep_study)),
+                swapped(HYPERPARAMS_SAMPLER, **{self.algo: around(HYPERPARAMS_SAMPLER[self.algo], sample)}),
+            ):
                 super().hyperparameters_optimization()
         except ValueError as error:
             states = {trial.state.name for study in studies for trial in study.trials}

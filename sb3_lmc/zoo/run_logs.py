@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from sb3_lmc.dqn.callbacks import ExactCheckpointCallback
 from sb3_lmc.persistence.callback_state import RestoreCallbacks, save_callbacks
+from sb3_lmc.persistence.evaluations import resume_evaluations
 
 _EVALUATIONS = "evaluations.npz"
 
@@ -51,8 +51,13 @@ def restore_logs(model: Any, folder: Path, callbacks: Sequence[BaseCallback], co
     """
     state = pickle.loads(vars(model).pop("run_state")) if "run_state" in vars(model) else {"logs": {}}
     for name, data in state["logs"].items():
-        # In place, since the monitors have their files open. The checkpoint keeps a copy.
-        (folder / name).write_bytes(data)
+        # A whole log of evaluations may go on past the checkpoint, and then holds the best model's score.
+        if not (name == _EVALUATIONS and zipfile.is_zipfile(folder / name)):
+            # In place, since the monitors have their files open. The checkpoint keeps a copy.
+            (folder / name).write_bytes(data)
+    for kind, attributes in state.get("callbacks", ()):
+        if kind == EvalCallback.__name__:
+            del attributes["best_mean_reward"]
     # A checkpoint of the first release holds only the files' lengths.
     sizes = dict(enumerate(vars(model).pop("monitor_bytes", [])))
     for index, file in enumerate(_monitor_files(folder, model.n_envs)):
@@ -61,9 +66,8 @@ def restore_logs(model: Any, folder: Path, callbacks: Sequence[BaseCallback], co
             started = _mend_monitor(file, sizes.get(index), columns)
             model.env.env_method("set_wrapper_attr", "t_start", started, indices=index)
     for callback in callbacks:
+        resume_evaluations(callback, model.num_timesteps)
         callback.n_calls = model.num_timesteps // model.n_envs
-        if isinstance(callback, EvalCallback):
-            _restore_evaluations(callback, model.num_timesteps)
     return [RestoreCallbacks(callbacks, state["callbacks"])] if "callbacks" in state else []
 
 
@@ -78,21 +82,3 @@ def _mend_monitor(file: Path, size: int | None, columns: Sequence[str]) -> float
             stream.write(data)
         stream.truncate(len(data))
     return json.loads(data[1 : data.index(b"\n")])["t_start"]
-
-
-def _restore_evaluations(callback: EvalCallback, timesteps: int) -> None:
-    """Keep the run's earlier evaluations in its log, and its best model from being replaced by a worse one."""
-    path = Path(f"{callback.log_path}.npz")
-    if not path.is_file():
-        return
-    if not zipfile.is_zipfile(path):
-        print(f"{path} was cut short, and starts again at step {timesteps:,}.", file=sys.stderr)
-        path.unlink()
-        return
-    with np.load(path) as log:
-        kept = int((log["timesteps"] <= timesteps).sum())
-        callback.evaluations_timesteps = log["timesteps"][:kept].tolist()
-        callback.evaluations_results = log["results"][:kept].tolist()
-        callback.evaluations_length = log["ep_lengths"][:kept].tolist()
-        callback.evaluations_successes = log["successes"][:kept].tolist() if "successes" in log else []
-        callback.best_mean_reward = float(log["results"].mean(axis=1).max())

@@ -75,11 +75,25 @@ class RunRecord(_Stamp):
         return {"env_kwargs": args["env_kwargs"] or {}, **config}
 
 
+def _numbered_runs(runs: Path, env_id: str) -> list[tuple[int, Path]]:
+    pattern = re.compile(rf"{re.escape(EnvironmentName(env_id))}_(\d+)(_[0-9a-f-]{{36}})?")
+    return [(int(match[1]), path) for path in runs.glob("*") if (match := pattern.fullmatch(path.name))]
+
+
+def new_run(runs: Path, env_id: str) -> Path:
+    """Create the next run's folder. rl-zoo only picks a name, which two runs that start together would share."""
+    runs.mkdir(parents=True, exist_ok=True)
+    number = max((number for number, _ in _numbered_runs(runs, env_id)), default=0)
+    while True:
+        number += 1
+        with contextlib.suppress(FileExistsError):
+            (folder := runs / f"{EnvironmentName(env_id)}_{number}").mkdir()
+            return folder
+
+
 def latest_run(runs: Path, env_id: str) -> Path:
     """The folder with the highest number. Runs with `--uuid` may share one, and then the last begun is meant."""
-    pattern = re.compile(rf"{re.escape(EnvironmentName(env_id))}_(\d+)(_[0-9a-f-]{{36}})?")
-    found = [(int(match[1]), path) for path in runs.glob("*") if (match := pattern.fullmatch(path.name))]
-    if not found:
+    if not (found := _numbered_runs(runs, env_id)):
         raise InputError(f"{runs} holds no run on {env_id} to resume. Give the run's folder after `--resume`.")
     # The folder of the config is made first, and nothing is added to it until a model is saved.
     return max(found, key=lambda pair: (pair[0], min(p.stat().st_mtime for p in [pair[1], *pair[1].glob("*/*")])))[1]

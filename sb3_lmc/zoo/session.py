@@ -10,6 +10,7 @@ from sb3_lmc.common.checks import InputError, integer
 from sb3_lmc.zoo import configs
 from sb3_lmc.zoo.command_line import check_names
 from sb3_lmc.zoo.run_record import RunRecord, furthest_model, latest_run, run_at, whole_checkpoint
+from sb3_lmc.zoo.unused_flags import check_training_flags, given_flags
 from sb3_lmc.zoo.values import plain
 
 # A run has settled these, so resuming it cannot change them.
@@ -45,7 +46,7 @@ class Session:
         add("--resume", nargs="?", const="", metavar="RUN", help="go on with a run (default: the latest on this env)")
         add("--checkpoint-freq", metavar="N", help="for our DQN agents, also write a checkpoint every N steps")
         add("--keep-checkpoints", default=2, metavar="K", help="how many checkpoints to keep (default: 2)")
-        args = parser.parse_args(self.record.argv)
+        args, given = parser.parse_args(self.record.argv), given_flags(parser, self.record.argv)
         if args.resume is not None:
             args = self._resume(parser, args)
         if args.trained_agent and not (args.trained_agent.endswith(".zip") and Path(args.trained_agent).is_file()):
@@ -53,6 +54,7 @@ class Session:
                 f"There is no model's .zip file at {args.trained_agent}. For a checkpoint, use `--resume`."
             )
         check_names(args)
+        check_training_flags(args, given)
         if args.hyperparams:
             # rl-zoo hands `args` to `--track` and writes them to args.yml, so they must hold values and not words.
             configs.check_setting_names(args.algo, args.hyperparams)

@@ -41,10 +41,10 @@ def source_of(name: str, path: Path) -> bytes:
     return _sources[name][1]
 
 
-def refresh() -> None:
-    """After an edit to one of the modules that results depend on, let them all be imported anew."""
+def refresh(data_changed: bool) -> None:
+    """After an edit to one of the modules that results depend on, or to their data, let them all be imported anew."""
     importlib.invalidate_caches()
-    if any(path.is_file() and path.read_bytes() != source for path, source in _sources.values()):
+    if data_changed or any(path.is_file() and path.read_bytes() != source for path, source in _sources.values()):
         for name, (path, _) in _sources.items():
             if getattr(sys.modules.get(name), "__file__", None) == str(path):
                 # A submodule that stayed would be no attribute of the new package.

@@ -22,10 +22,6 @@ Parameters = Mapping[str, inspect.Parameter]
 _TRUTHS = {"true": True, "false": False}
 _ANSWERS = {"yes": True, "on": True, "no": False, "off": False}
 _NOTHING = ("", "~", "null", "Null", "NULL", "None")
-_DIGITS = r"[0-9][0-9_]*"
-_WHOLE = re.compile(rf"[-+]?{_DIGITS}")
-_EXPONENT = re.compile(rf"[-+]?({_DIGITS}\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+")
-_DECIMAL = re.compile(rf"[-+]?({_DIGITS}\.[0-9_]*|\.[0-9]+|\.(inf|Inf|INF))")
 # Numbers as other languages and word processors write them: 0,5 and 10 000 and 5% and −1.
 _LOCAL_NUMBER = re.compile(r"[-+−–]?\d[\d.]*(([,\s'’]\d[\d.]*)+%?|\s?%)|[−–][\d.]+")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
@@ -40,14 +36,14 @@ class Word(str):
         text = str(self)
         if text in _NOTHING:
             return None
-        if _WHOLE.fullmatch(text):
-            return int(text.replace("_", ""))
-        if _EXPONENT.fullmatch(text):
-            # SB3 needs an int in `buffer_size: 1e5`, and an int serves wherever a float would.
-            value = float(text.replace("_", ""))
-            return int(value) if value.is_integer() and abs(value) < 2**63 else value
-        if _DECIMAL.fullmatch(text):
-            return float(text.lower().replace("_", "").replace(".inf", "inf"))
+        # Python would also read `inf` and `nan`, which may be names. YAML's infinity is `.inf`.
+        if re.search("[0-9]", text) or text.lower().lstrip("+-") == ".inf":
+            with contextlib.suppress(ValueError):
+                return int(text)
+            with contextlib.suppress(ValueError):
+                value = float(text.lower().replace(".inf", "inf"))
+                # SB3 needs an int in `buffer_size: 1e5`, and an int serves wherever a float would.
+                return int(value) if "e" in text.lower() and value.is_integer() and abs(value) < 2**63 else value
         return (_TRUTHS | _ANSWERS).get(text.lower(), text)
 
     def whole(self) -> Any:
@@ -135,8 +131,13 @@ def settle(name: str, value: Any, parameter: inspect.Parameter | None = None) ->
         if text.lower() in _ANSWERS or re.fullmatch(r"\d+(-\d+)+", text):
             other = str(value.reading()).lower()
             raise InputError(f"`{name}`: {text} is ambiguous. Write {name}:{other} or, for text, {name}:\"'{text}'\".")
-    if isinstance(value, ShellWord) and "int" not in kinds and _EXPONENT.fullmatch(text):
-        return float(text.replace("_", ""))  # As in Python. An int would make `np.full(3, value)` an array of ints.
+    if (
+        isinstance(value, ShellWord)
+        and "int" not in kinds
+        and "e" in text.lower()
+        and type(Word(text).reading()) is int
+    ):
+        return float(text)  # As in Python. An int would make `np.full(3, value)` an array of ints.
     try:
         result = value.whole() if declared - {"None"} == {"int"} else value.reading()
     except InputError as error:

@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import gymnasium as gym
 from matplotlib.image import imread
@@ -20,6 +21,14 @@ def test_the_demo_saves_a_model_that_beats_its_controls(capsys, monkeypatch):
     env = Monitor(gym.make("sb3_lmc/ShuffledChain-v0", n=20))
     assert evaluate_policy(ULMCDQN.load("sb3_lmc_demo/model.zip"), env, 1)[0] == 10
     assert imread("sb3_lmc_demo/returns.png").std() > 0
+
+
+def test_a_second_demo_gets_a_folder_of_its_own(monkeypatch):
+    monkeypatch.setattr("sb3_lmc.commands.demo.EPISODES", 1)
+    Path("model.zip").write_text("mine")
+    assert main(["demo", "--n", "2", "--out", "."]) == 0
+    assert Path("model.zip").read_text() == "mine"
+    assert sorted(path.name for path in Path("run_2").iterdir()) == ["model.zip", "returns.png"]
 
 
 def test_a_bad_option_is_one_line(capsys):

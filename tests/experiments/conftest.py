@@ -41,8 +41,9 @@ class ProbeSweep:
 
     @staticmethod
     def results(out):
-        """Every stored run, but for its time."""
-        return {path.name: {**json.loads(path.read_text()), "cpu_seconds": 0} for path in Path(out).glob("runs/*.json")}
+        """Every stored run, but for what describes the process that made it."""
+        blank = dict.fromkeys(("cpu_seconds", "versions", "inputs"))
+        return {path.name: json.loads(path.read_text()) | blank for path in Path(out).glob("runs/*.json")}
 
 
 @pytest.fixture

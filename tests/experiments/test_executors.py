@@ -62,15 +62,12 @@ def test_two_jobs_match_one_even_when_a_worker_dies(probe, reference):
     assert probe.starts() == [0, 1, 2, 2, 3]
 
 
-def test_our_agents_do_not_depend_on_the_process_or_on_the_runs_before_them():
+def test_our_agents_do_not_depend_on_the_process_or_on_the_runs_before_them(probe):
     agents = {name: {"algo": name} for name in ("fg_ulmcdqn", "bootstrapped_dqn", "noisy_dqn", "lsvi_ase", "ucbvi")}
     envs = {"id": "sb3_lmc/NChain-v0", "kwargs": {"n": 4}}
     contents = {"envs": envs, "agents": agents, "seeds": 2, "timesteps": 200, "eval_freq": 20}
     assert sweep(contents, "one", jobs=1).ran == sweep({**contents, "seeds": [1, 0]}, "two", jobs=2).ran == 10
-    one, two = (
-        {path.name: {**json.loads(path.read_text()), "cpu_seconds": 0} for path in Path(out).glob("runs/*")}
-        for out in ("one", "two")
-    )
+    one, two = probe.results("one"), probe.results("two")
     assert one == two
     assert len({json.dumps(run["training"]) for run in one.values()}) > 5
 
@@ -92,7 +89,12 @@ def test_dask_workers_match_one_job_even_when_one_dies(probe, reference, tmp_pat
         contact = cluster / "scheduler.json"
         wait_until(lambda: contact.exists() and contact.read_text().endswith("}"))
         (probe.control / "die2").touch()
-        status = sweep(probe.file, "out", scheduler=json.loads(contact.read_text())["address"])
+        address = json.loads(contact.read_text())["address"]
+        status = sweep(probe.file, "out", scheduler=address)
+        # The workers' libraries are the ones that count, and this process may have others.
+        with monkeypatch.context() as patch:
+            patch.setattr("sb3_lmc.experiments.inputs._version", lambda _: "0")
+            assert sweep(probe.file, "out", scheduler=address).reused == 4
         assert sorted(process.poll() is None for process in workers) == [False, True]
     assert (status.ran, status.failed) == (4, ())
     assert probe.results("out") == reference

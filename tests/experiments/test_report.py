@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import itertools
 import json
 import math
@@ -8,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.stats
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from scipy.spatial.distance import pdist
@@ -55,12 +55,13 @@ def rows(name):
 
 
 def test_the_summary_of_a_case_worked_by_hand():
-    # The first evaluation is a decoy outside the last ten.
-    seeds = [[-500] + [score] * 9 + [last] for score, last in [(0, 0), (2, 2), (5, -5), (10, 10)]]
+    # The decoys lie outside the last tenth of the run.
+    seeds = [[-500] * 90 + [score] * 9 + [last] for score, last in [(0, 0), (2, 2), (5, -5), (10, 10)]]
     store({(5, "A", None): seeds, (9, "A", None): seeds}, 4)
     row = report("out", quiet=True)[0]
     assert (row["mean"], row["iqm"], row["solved"], row["regret"], row["final"]) == (4, 3, 0.25, 6, 1.75)
-    assert 0 <= row["mean_low"] < 4 < row["mean_high"] <= 10
+    # The scores have a variance of 56/3, and Student's t with 3 degrees of freedom is 3.182.
+    assert [4 - row["mean_low"], row["mean_high"] - 4] == pytest.approx([3.182 * (56 / 12) ** 0.5] * 2, 1e-3)
     assert [float(row["mean"]) for row in rows("summary.csv")] == [4, 4]
     assert [float(row["score"]) for row in rows("runs.csv")] == [0, 2, 4, 10] * 2
     assert {path.name for path in Path("out").glob("*.png")} == {"curves.png", "regret.png", "score_vs_n.png"}
@@ -145,23 +146,61 @@ def test_reading_results_imports_no_torch():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.parametrize(("ours", "trim"), [(stats.mean, 0), (stats.interquartile_mean, 0.25)])
-def test_intervals_agree_with_scipy(ours, trim):
-    values = np.random.default_rng(1).exponential(size=23)
+@pytest.mark.parametrize(("ours", "trim"), [(stats.mean, 0), (stats.interquartile_mean, 5)])
+def test_intervals_agree_with_a_plain_bootstrap(ours, trim):
+    rng = np.random.default_rng(1)
+    values = rng.exponential(size=23)
+    low, high = np.percentile(np.sort(rng.choice(values, (20_000, 23)))[:, trim : 23 - trim].mean(1), [2.5, 97.5])
+    assert ours(values)[0] == pytest.approx(np.sort(values)[trim : 23 - trim].mean())
+    assert ours(values)[1:] == pytest.approx((low, high), abs=0.05 * (high - low))
 
-    def statistic(sample, axis=0):
-        return scipy.stats.trim_mean(sample, trim, axis)
 
-    theirs = scipy.stats.bootstrap((values,), statistic, method="percentile", rng=0).confidence_interval
-    assert ours(values)[0] == pytest.approx(statistic(values))
-    assert ours(values)[1:] == pytest.approx(tuple(theirs), abs=0.08 * (theirs.high - theirs.low))
+@pytest.mark.parametrize("estimate", [stats.mean, stats.interquartile_mean])
+@pytest.mark.parametrize("seeds", [2, 4, 5, 9])
+def test_an_interval_from_few_seeds_covers_the_truth(estimate, seeds):
+    intervals = [estimate(values)[1:] for values in np.random.default_rng(0).normal(size=(500, seeds))]
+    assert 0.91 < np.mean([low < 0 < high for low, high in intervals]) < 0.98
+
+
+@pytest.mark.parametrize(("evaluations", "covered"), [(1, 1), (8, 1), (10, 1), (20, 2), (100, 10), (500, 10)])
+def test_a_score_is_that_of_the_end_of_training(evaluations, covered):
+    store({(5, "A", None): [list(range(evaluations))[::-1]]}, 1)
+    (run,) = load_results("out")[0].runs
+    assert (run.score, run.regret) == ((covered - 1) / 2, 10 - (covered - 1) / 2)
+
+
+def test_an_evaluation_just_after_another_draws_no_spike():
+    store({(5, "A", None): [[1, 2, 9, 3], [1, 2, 3], [1, 2, 0, 3]]}, 3)
+    steps = [[1000, 2000, 3000, 3016], [1000, 2000, 3000], [1000, 2000, 3000, 3008]]
+    runs = load_results("out")[0].runs
+    runs = [dataclasses.replace(run, timesteps=np.array(own)) for run, own in zip(runs, steps, strict=True)]
+    assert [list(column) for column in stats.mean_curve(runs, "returns")[:2]] == [[1000, 2000, 3016], [1, 2, 3]]
+
+
+def test_a_report_replaces_only_its_own_unedited_files():
+    store({(5, "A", None): [[1]], (9, "A", None): [[2]]}, 1)
+    Path("out/score_vs_mine.svg").write_text("my figure")
+    report("out", quiet=True, plot_format="svg")
+    manifest = json.loads(Path("out/sweep.json").read_text())
+    Path("out/sweep.json").write_text(json.dumps(manifest | {"cells": manifest["cells"][1:]}))
+    report("out", quiet=True, plot_format="svg")
+    assert [row["mean"] for row in rows("summary.csv")] == ["2.0"]
+    assert [path.name for path in Path("out").glob("score_vs_*")] == ["score_vs_mine.svg"]
+
+    Path("out/table.tex").write_text("my edits")
+    with pytest.warns(UserWarning, match=r"report_2, .*: table\.tex"), pytest.warns(UserWarning, match="has a grid"):
+        manifest["seeds"], manifest["cells"][0]["runs"] = [0, 1], ["0-0", "1-0"]
+        Path("out/sweep.json").write_text(json.dumps(manifest | {"cells": manifest["cells"][:1]}))
+        report("out", quiet=True, plot_format="svg", tuning_seeds=1)
+    assert Path("out/table.tex").read_text() == "my edits"
+    assert [row["mean"] for row in rows("report_2/summary.csv")] == ["1.5"]
 
 
 def test_a_run_that_ended_early_keeps_its_last_value_on_the_curve():
     store({(5, "A", None): [[0, 4], [2, 6, 8, 10]]}, 2)
     steps, mean, low, high = stats.mean_curve(load_results("out")[0].runs, "returns")
     assert (list(steps), list(mean)) == ([1, 2, 3, 4], [1, 5, 6, 7])
-    assert (list(low), list(high)) == ([0, 4, 4, 4], [2, 6, 8, 10])
+    np.testing.assert_allclose([high - mean, mean - low], [12.706 * np.array([1, 1, 2, 3])] * 2, 1e-4)
 
 
 @pytest.mark.parametrize(

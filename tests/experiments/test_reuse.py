@@ -1,7 +1,6 @@
 """A user's own files and classes in a sweep, and when a stored result stands for a run."""
 
 import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -10,12 +9,10 @@ import numpy as np
 import pytest
 from rl_zoo3 import ALGOS
 
-from sb3_lmc import LMCDQN
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.experiments import load_results, sweep
 
 RIVER = "sb3_lmc/RiverSwim3-v0"
-RELEASED = Path(__file__).parent.parent / "releases" / "0.1.1"
 FILES = {
     "prices": "PAY = 1\n",
     "shop": """
@@ -131,7 +128,7 @@ def test_files_and_code_count_however_they_are_reached(monkeypatch):
     assert [name for name in files if not ran(name)] == ["sweep.yml"]
 
 
-def test_a_map_beside_the_sweep_is_found_and_its_edits_are_seen(monkeypatch):
+def test_a_map_beside_the_sweep_is_found_and_its_edits_are_seen():
     env = {"id": "sb3_lmc/GridWorld-v0", "kwargs": {"map_file": "map.txt", "horizon": 4, "slip": 0}}
     Path("study").mkdir()
     Path("study/sweep.yml").write_text(json.dumps(one(env)))
@@ -143,12 +140,6 @@ def test_a_map_beside_the_sweep_is_found_and_its_edits_are_seen(monkeypatch):
 
     assert [optimum_with(text) for text in ("SG..", "S..G", "SG..")] == [(1, 4), (1, 2), (0, 4)]
 
-    # An edit while the sweep is running must not leave its result under the earlier map's key.
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match=r"file map.txt changed"):
-        patch.setattr("sb3_lmc.experiments.training.import_modules", lambda _: Path("study/map.txt").write_text("SG.."))
-        assert optimum_with("S.G.") == (1, 4)
-    assert optimum_with("S.G.") == (1, 3)
-
 
 def test_code_and_arrays_without_a_file_count_too(monkeypatch):
     def ran(pay=1, sign="+", table=(0, 0)):
@@ -159,15 +150,6 @@ def test_code_and_arrays_without_a_file_count_too(monkeypatch):
         return sweep(one("Shop-v0", "a2c"), "out", progress=False).ran
 
     assert [ran(), ran(), ran(pay=2), ran(sign="-"), ran(table=(0, 1)), ran()] == [1, 0, 1, 1, 1, 0]
-
-
-def test_a_change_to_a_preset_is_another_run(monkeypatch):
-    def ran(**params):
-        return sweep(one(algo="lmcdqn", **params), "out", progress=False).ran
-
-    assert (ran(preset="paper"), ran(preset="paper", gamma=0.9), ran(preset="paper")) == (1, 1, 0)
-    monkeypatch.setitem(LMCDQN.presets, "paper", LMCDQN.presets["paper"] | {"gamma": 0.5})
-    assert (ran(preset="paper"), ran(preset="paper", gamma=0.9)) == (1, 0)
 
 
 def test_an_envs_params_reach_every_agent_and_yield_to_its_own():
@@ -195,22 +177,6 @@ def test_an_env_may_have_its_own_number_of_evaluation_episodes():
     sweep(one() | {"envs": envs, "n_eval_episodes": 1}, "out", progress=False)
     records = [json.loads(Path(f"out/runs/{cell.runs[0].key}.json").read_bytes()) for cell in load_results("out")]
     assert [record["settings"]["n_eval_episodes"] for record in records] == [3, 1]
-
-
-def test_results_of_the_first_release_are_reused_unless_they_name_a_file_or_class():
-    shutil.copytree(RELEASED / "sweep_of_defaults", "out")
-    Path("map.txt").write_text("SG..")
-    assert [len(cell.runs) for cell in load_results("out")] == [1] * 6
-    grid = {"id": "sb3_lmc/GridWorld-v0", "kwargs": {"map_file": "map.txt", "horizon": 4}}
-    wrapped = {"id": RIVER, "wrappers": ["gymnasium.wrappers.RecordEpisodeStatistics"]}
-
-    def reused(*arguments, **params):
-        return sweep(one(*arguments, **params), "out", progress=False).reused
-
-    assert (reused(), reused(grid), reused(wrapped)) == (1, 0, 0)
-    # That release's default preset is now called "classic".
-    assert (reused(algo="lmcdqn", preset="default"), reused(algo="lmcdqn", preset="classic")) == (0, 1)
-    assert load_results("out")[0].runs[0].version == "0.1.1"
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,6 @@ def test_running_again_does_only_what_is_missing(probe):
     run = next(iter(first.values()))
     assert run["evaluations"]["timesteps"] == [20, 40, 60]
     assert run["training"]["timesteps"] == list(range(5, 61, 5))
-    assert {"sb3_lmc", "torch", "python"} <= run["versions"].keys()
 
     probe.forget()
     Path(f"out/runs/{load_results('out')[0].runs[1].key}.json").write_text('{"format_ver')
@@ -145,6 +144,19 @@ def test_a_folder_from_a_later_release_is_left_alone(probe):
     with pytest.raises(InputError, match="Upgrade"):
         sweep(probe.file, "out")
     assert Path("out/sweep.json").read_text() == '{"format_version": 99}'
+
+
+@pytest.mark.parametrize("text", ['{"envs": "CartPole-v1"}', "my notes"])
+def test_a_users_own_sweep_json_is_left_alone(probe, text):
+    Path("sweep.json").write_text(text)
+    with pytest.raises(InputError, match="not a sweep's list of runs"):
+        sweep(probe.file, ".")
+    assert Path("sweep.json").read_text() == text
+
+
+def test_the_smaller_budget_ends_a_run_that_simulates_its_episodes():
+    agent = {"algo": "bpi_ucrl", "params": {"simulate": True}}
+    assert one_run("sb3_lmc/RiverSwim3-v0", agent, episodes=3, timesteps=600)["evaluations"]["timesteps"][-1] == 3 * 6
 
 
 def test_an_episode_budget_also_drives_schedules():

@@ -43,13 +43,13 @@ def saved_config(folder):
 @pytest.mark.parametrize("algo", OURS)
 def test_train_enjoy_continue_and_tune(algo, capsys):
     names = f"--algo {algo} --env {TINY}"
-    quick = "-n 60 --eval-freq 30 --eval-episodes 1" + " -params learning_starts:20 train_freq:20" * ("dqn" in algo)
+    quick = "-n 60 --eval-episodes 1" + " -params learning_starts:20 train_freq:20" * ("dqn" in algo)
     first, second = (f"logs/{algo}/sb3_lmc-RiverSwim3-v0_{number}/sb3_lmc-RiverSwim3-v0.zip" for number in (1, 2))
-    assert run(f"train {names} {quick} --seed 1") == 0
+    assert run(f"train {names} {quick} --eval-freq 30 --seed 1") == 0
     assert run(f"enjoy {names} -n 12 --no-render") == 0
     assert "2 Episodes" in capsys.readouterr().out
 
-    assert run(f"train {names} {quick} --seed 1 --trained-agent {first}") == 0
+    assert run(f"train {names} {quick} --eval-freq 30 --seed 1 --trained-agent {first}") == 0
     before, after = (algorithm_class(algo).load(path) for path in (first, second))
     assert str(before.get_parameters()) != str(after.get_parameters())
     assert (getattr(after, "feel_good", 0) > 0) == (algo.startswith("fg_") or algo in ("lsvi_ase", "cps"))
@@ -309,6 +309,9 @@ def test_an_agent_without_checkpoints_goes_on_from_the_model_and_replay_of_its_s
         ("train --algo ppo -params policy_kwargs:3", "`policy_kwargs` must be a mapping"),
         ("train --algo ppo -params policy:MLPPOLICY", "Did you mean 'MlpPolicy'"),
         ("train --algo lmcdqn -optimize --resume", "the same `--storage`"),
+        ("train --algo lmcdqn --trial-id 3", "needs the `--storage`"),
+        ("enjoy --algo lmcdqn --load-best --load-checkpoint 5", "`--load-best` and `--load-checkpoint` contradict"),
+        ("record-video --algo lmcdqn --stochastic --deterministic", "contradict each other"),
         ("train --algo lmcdqn --device gpu", "Unknown device 'gpu'"),
         ("train --algo lmcdqn --env ALE/Pong-v5 --eval-freq -1 -params buffer_size:1e9", "Set `buffer_size` below"),
         ("train --algo lmcdqn --checkpoint-freq 0", "`--checkpoint-freq` must be at least 1"),

@@ -140,6 +140,7 @@ def test_what_a_shell_word_leaves_open_is_refused(line, cause, capsys):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.filterwarnings("ignore:`--truncate-last-trajectory` has no effect")
 def test_repeated_flags_add_up_and_python_keeps_its_meaning():
     line = "train --algo lmcdqn -n 1e1 --truncate-last-trajectory False -params gamma:0.5 double_q:no batch_size:2**3"
     line += " --hyper gamma=0.25, policy_kwargs:dict(activation_fn=th.nn.Tanh) --gym-packages os --gym-packages re"
