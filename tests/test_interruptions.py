@@ -116,7 +116,7 @@ def test_sweep_resumes_to_the_unbroken_runs():
     contents = {"envs": "Pole-v0", "agents": agents, "seeds": 2, "episodes": 12, "eval_freq": 30, "n_eval_episodes": 1}
 
     def outcome(folder):
-        blank = dict.fromkeys(("cpu_seconds", "versions"))
+        blank = dict.fromkeys(("cpu_seconds", "versions", "inputs"))
         return {path.name: json.loads(path.read_bytes()) | blank for path in Path(folder).glob("runs/*")}
 
     Path("sweep.yml").write_text(json.dumps(contents))

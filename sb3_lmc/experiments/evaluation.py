@@ -6,13 +6,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from sb3_contrib import RecurrentPPO
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.envs.base import FiniteEnv
 from sb3_lmc.episodic.algorithm import EpisodicAlgorithm
 from sb3_lmc.experiments.store import Record
 from sb3_lmc.mdp import FiniteMDP
+from sb3_lmc.tabular.known_model import read_model
 from sb3_lmc.tabular.reward_free import RewardFreeAlgorithm
 from sb3_lmc.zoo.masks import with_masks
 
@@ -39,7 +40,7 @@ def exact_value(mdp: FiniteMDP, act: Callable[[int, np.ndarray], np.ndarray]) ->
 
 
 def _model_of(env: gym.Env, settings: Record) -> FiniteMDP | None:
-    """The env's model, unless a wrapper could have changed what the agent sees, does or earns."""
+    """The env's model, unless a wrapper or a subclass could have changed what the agent sees, does or earns."""
     wrapped = any(settings["params"].get(key) for key in ("env_wrapper", "vec_env_wrapper", "frame_stack"))
     spec = gym.spec(settings["env"]["id"])
     inner = env.unwrapped
@@ -51,7 +52,7 @@ def _model_of(env: gym.Env, settings: Record) -> FiniteMDP | None:
         limits.append(own.horizon)
     horizon = min(filter(None, limits), default=None)
     try:
-        return FiniteMDP.from_gymnasium(inner, horizon) if horizon else None
+        return read_model(DummyVecEnv([lambda: inner]), horizon) if horizon else None
     except InputError:
         return None
 

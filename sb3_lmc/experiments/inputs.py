@@ -64,7 +64,8 @@ def digest_of(label: str, folders: Sequence[str] = ()) -> str | None:
     kind, _, name = label.partition(" ")
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         if kind == "module":
-            return (path := modules.file_of(name)) and digest(modules.code_of(path.read_bytes(), path.suffix))
+            path = modules.file_of(name)
+            return None if path is None else digest(modules.code_of(path.read_bytes(), path.suffix))
         if kind == "listing":
             return digest(_entries(name))
         return _file_digest(name) if kind == "file" else _tree_digest(_path_of(name, folders))

@@ -162,6 +162,8 @@ def _captions(cells: Sequence[Cell], series: Sequence[plots.Series], n_tuning: i
     """What a reader of the table needs to know."""
     if short := sum(run.too_short for line in series for run in line.runs):
         yield f"Runs with too few episodes to solve their task: {short:,}. Their rows leave solved empty."
+    if crashed := sum(len(line.cell.failed) for line in series):
+        yield f"Runs that crashed, and that the means leave out: {crashed:,}."
     if any(line.held_out for line in series):
         yield f"* The grid's best setting, picked on the first {n_tuning} of the seeds and reported on the others."
     elif not n_tuning and len({(cell.env["label"], cell.agent) for cell in cells}) < len(cells):

@@ -129,7 +129,7 @@ class SweepFile(_Section):
     envs: Annotated[
         list[Annotated[EnvEntry, BeforeValidator(lambda v: {"id": v} if isinstance(v, str) else v)]], _as_list
     ]
-    agents: dict[str, AgentEntry]
+    agents: dict[Annotated[str, BeforeValidator(str)], AgentEntry]
     seeds: Annotated[list[Seed], BeforeValidator(_seed_list)]
     imports: Annotated[list[str], _as_list] = []
     timesteps: Count | None = None
@@ -159,9 +159,15 @@ class SweepFile(_Section):
         return self
 
 
-def _as_json(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic | range):
-        return np.asarray(value).tolist()
+def _as_data(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {_as_data(key): _as_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return list(map(_as_data, value))
+    if value is None or isinstance(value, str | int | float):
+        return value
     raise InputError(
         f"A sweep holds plain data, and {value!r} is not. Write code as rl-zoo does, in a string: "
         '`policy_kwargs: "dict(activation_fn=nn.Tanh)"`.'
@@ -197,7 +203,7 @@ def _explain(error: Any) -> str:
 
 def read_sweep(source: str | os.PathLike[str] | Mapping[str, Any]) -> SweepFile:
     """Read a sweep from a YAML file, or from a dict of the same shape."""
-    data = json.loads(json.dumps(dict(source), default=_as_json)) if isinstance(source, Mapping) else read_words(source)
+    data = _as_data(source) if isinstance(source, Mapping) else read_words(source)
     try:
         return SweepFile.model_validate(data)
     except ValidationError as error:

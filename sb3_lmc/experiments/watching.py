@@ -207,7 +207,7 @@ def watched(named: Mapping[str, str] | None = None) -> Iterator[Reads]:
     which is how Gymnasium and rl-zoo reach envs, wrappers and callbacks. So those two calls are wrapped meanwhile.
     """
     _start_listening()
-    machinery: Any = importlib._bootstrap  # type: ignore[attr-defined]
+    machinery: Any = importlib._bootstrap
     with (
         swapped(os, stat=around(os.stat, _stat)),
         swapped(machinery, _gcd_import=around(machinery._gcd_import, _import)),

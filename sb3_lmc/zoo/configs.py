@@ -55,10 +55,10 @@ def packaged_config(algo: str) -> dict[str, Any]:
     return config
 
 
-def read_config(source: str, number_keys: bool = False) -> dict[str, Any]:
+def read_config(source: str) -> dict[str, Any]:
     """What rl-zoo's `-conf` accepts: a YAML file, or a Python file or module that defines `hyperparams`."""
     if source.lower().endswith((".yml", ".yaml")):
-        return read_words(source, number_keys)
+        return read_words(source)
     if source.endswith(".py") and Path(source).stat().st_size > MAX_BYTES:
         raise InputError(f"{source} is larger than {MAX_BYTES:,} bytes, the limit for a config. Is it the right file?")
     try:

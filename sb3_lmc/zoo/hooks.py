@@ -16,6 +16,8 @@ from stable_baselines3.common import callbacks
 
 from sb3_lmc.common.checks import InputError, integer
 from sb3_lmc.episodic.algorithm import EpisodicAlgorithm
+from sb3_lmc.tabular.known_model import read_model
+from sb3_lmc.tabular.reward_free import RewardFreeAlgorithm
 from sb3_lmc.zoo import configs, search_spaces
 from sb3_lmc.zoo.algorithms import OURS, algorithm_class
 from sb3_lmc.zoo.env_arguments import read_env_kwargs
@@ -43,7 +45,7 @@ def install() -> None:
             for owner, name, hook in (
                 (ExperimentManager, "read_hyperparameters", _read_hyperparameters),
                 (TrialEvalCallback, "_on_training_end", _score_finished_trial),
-                (callbacks, "evaluate_policy", _evaluate_with_masks),
+                (callbacks, "evaluate_policy", _evaluate),
             )
         ),
     ):
@@ -75,7 +77,7 @@ def read_entry(manager: Any) -> tuple[Settings, Settings]:
     if Path(manager.config) == configs.RL_ZOO_FOLDER / f"{algo}.yml":
         manager.config, config = str(configs.packaged_path(algo)), configs.packaged_config(algo)
     else:
-        config = configs.read_config(manager.config, number_keys=algo not in OURS)
+        config = configs.read_config(manager.config)
         configs.check_entry_names(manager.config, config, env_id)
     name = configs.entry_name(config, env_id, manager.env_kwargs, siblings=algo in OURS)
     if name is None or not isinstance(config[name], dict):
@@ -112,5 +114,9 @@ def _score_finished_trial(original: Callable[..., Any], callback: TrialEvalCallb
         callbacks.EvalCallback._on_step(callback)
 
 
-def _evaluate_with_masks(original: Callable[..., Any], model: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
+def _evaluate(original: Callable[..., Any], model: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(model, RewardFreeAlgorithm):
+        # Its own policy only explores. What it has learned shows in its plan, if the env has a model with rewards.
+        with contextlib.suppress(InputError):
+            model = model.plan(read_model(env, model.horizon))
     return original(with_masks(model, env), env, *args, **kwargs)

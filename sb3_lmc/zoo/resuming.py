@@ -25,7 +25,7 @@ import yaml
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS
-from stable_baselines3.common.callbacks import ConvertCallback
+from stable_baselines3.common.callbacks import CheckpointCallback, ConvertCallback
 from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
@@ -38,7 +38,7 @@ from sb3_lmc.zoo import configs
 from sb3_lmc.zoo.hooks import read_entry, share_env_kwargs
 from sb3_lmc.zoo.patches import around, swapped
 from sb3_lmc.zoo.run_logs import RunCheckpoints, restore_logs
-from sb3_lmc.zoo.run_record import RECORD, new_run, set_aside
+from sb3_lmc.zoo.run_record import RECORD, new_run, set_aside, statistics_of
 from sb3_lmc.zoo.session import Session
 
 _SPACES = ("observation_space", "action_space")
@@ -179,8 +179,18 @@ class ResumableManager(ExperimentManager):
             self._envs.callback(_close, env)
         return env
 
+    def create_callbacks(self) -> None:
+        super().create_callbacks()
+        for callback in self.callbacks:
+            if isinstance(callback, CheckpointCallback):
+                # A model that was trained under `normalize` is of little use without its statistics.
+                callback.save_vecnormalize = True
+
     def _maybe_normalize(self, env: Any, eval_env: bool) -> Any:
         statistics = Path(self.params_path, "vecnormalize.pkl")
+        if (model := self._session.model) is not None and (own := statistics_of(model)).is_file():
+            with atomic_write(statistics) as file:
+                file.write(own.read_bytes())
         if self._session.model is not None and statistics.is_file():
             try:
                 pickle.loads(statistics.read_bytes())

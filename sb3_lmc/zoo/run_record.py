@@ -120,6 +120,11 @@ def whole_checkpoint(folder: Path) -> Path | None:
     return path
 
 
+def statistics_of(model: Path) -> Path:
+    """Where `--save-freq` puts the statistics of `normalize` that go with one of its models."""
+    return model.with_name(model.name.replace("rl_model_", "rl_model_vecnormalize_")).with_suffix(".pkl")
+
+
 def furthest_model(folder: Path, env_id: str, at_least: int) -> Path | None:
     """The whole model with the most steps, if it has `at_least`: the one from a stop, or the last of `--save-freq`."""
     periodic = sorted(folder.glob("rl_model_[0-9]*_steps.zip"), key=lambda path: -int(path.name.split("_")[2]))

@@ -78,7 +78,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, Word):
         return value.reading()
     if type(value) is dict:
-        return {key: plain(item) for key, item in value.items()}
+        return {plain(key): plain(item) for key, item in value.items()}
     return [plain(item) for item in value] if type(value) is list else value
 
 

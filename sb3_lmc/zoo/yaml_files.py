@@ -14,9 +14,7 @@ MAX_VALUES = 200_000
 
 
 class _Loader(yaml.SafeLoader):
-    """Keeps each key as text, and each value without quotes or a tag as a `Word`."""
-
-    number_keys = False
+    """Keeps each value without quotes or a tag as a `Word`. A key is text, or a `Word` if it may be a number."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         unquoted = kind is yaml.ScalarNode and implicit[0] and value != "<<"
@@ -27,8 +25,8 @@ class _Loader(yaml.SafeLoader):
         return {self._key(key): self.construct_object(value, deep) for key, value in node.value}
 
     def _key(self, node: yaml.ScalarNode) -> Any:
-        number = Word(node.value).reading() if self.number_keys and node.tag == "!word" else None
-        return number if type(number) in (int, float) else node.value
+        is_number = node.tag == "!word" and type(Word(node.value).reading()) in (int, float)
+        return Word(node.value) if is_number else node.value
 
 
 _Loader.add_constructor("!word", lambda _, node: Word(node.value))
@@ -61,18 +59,14 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     return plain(read_words(path))
 
 
-def read_words(path: str | os.PathLike[str], number_keys: bool = False) -> dict[str, Any]:
-    """The same, with the values that have no quotes left as `Word`s, to be read once their use is known.
-
-    :param number_keys: Read the key in `{0: 1.5}` as a number, as rl-zoo does.
-    """
+def read_words(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The same, with the values that have no quotes left as `Word`s, to be read once their use is known."""
     with Path(path).open("rb") as file:
         raw = file.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a config. Is it the right file?")
     try:
         loader = _Loader(raw)
-        loader.number_keys = number_keys
         root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             raise ValueError("it must hold lines of the form `key: value`.")

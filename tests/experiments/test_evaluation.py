@@ -4,6 +4,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.envs.toy_text import FrozenLakeEnv
 
 from sb3_lmc.experiments import evaluation, load_results, sweep
 from sb3_lmc.mdp import FiniteMDP
@@ -75,3 +76,17 @@ def test_evaluation_passes_action_masks(monkeypatch):
     agents = {"ours": {"algo": "ulmcdqn"}, "contrib": {"algo": "ppo_mask"}}
     contents = {"imports": "zoo_envs", "envs": "Fussy-v0", "agents": agents, "seeds": 1, "episodes": 3}
     assert sweep(contents, "out").ran == 2
+
+
+class DoubledLake(FrozenLakeEnv):
+    def step(self, action):
+        state, reward, *rest = super().step(action)
+        return state, 2 * reward, *rest
+
+
+def test_a_subclass_that_changes_its_steps_gets_no_exact_regret(monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Doubled-v0", DoubledLake, max_episode_steps=10)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    agents = {"A": {"algo": "dqn", "train": False}}
+    sweep({"envs": ["FrozenLake-v1", spec.id], "agents": agents, "seeds": 1, "timesteps": 1}, "out")
+    assert [np.isnan(cell.runs[0].regret) for cell in load_results("out")] == [False, True]

@@ -123,6 +123,7 @@ def test_an_unfinished_sweep_says_what_is_missing(finished, capsys):
     assert f"of 9 runs, {7 if finished else 8} are missing and 1 failed" in printed
     assert f"Chain n=5, A: missing seeds {'1' if finished else '0, 1'}; failed seeds 2" in printed
     assert rows("summary.csv")[1]["mean"] == ""
+    assert "crashed, and that the means leave out: 1." in Path("out/table.md").read_text()
 
 
 def test_agent_names_stay_text(capsys):

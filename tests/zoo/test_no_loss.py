@@ -1,5 +1,6 @@
 """No command replaces a file of the user's, and none drops a flag in silence."""
 
+import pickle
 import warnings
 from pathlib import Path
 
@@ -32,6 +33,14 @@ def run(line):
     return main(line.split())
 
 
+def kill(folder, left):
+    """Make a finished run look like one that was killed, with only one file `left` to go on from."""
+    (folder / "train.json").write_text((folder / "train.json").read_text().replace('shed": true', 'shed": false'))
+    for path in [*folder.glob("*.ckpt"), *folder.glob("*.zip")]:
+        if path.name not in (left, "best_model.zip"):
+            path.unlink()
+
+
 def contents(folder="."):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
@@ -45,7 +54,7 @@ def test_a_run_that_goes_on_with_a_new_eval_callback_keeps_its_best_model(agent,
         model.learn(8, [evaluations], reset_num_timesteps=False).save("model")
         return agent.load("model", make_vec_env(Paid))
 
-    settings = {"horizon": 1, "reward_range": (0, 1)} if agent is UCBVI else {"train_freq": 1}
+    settings = {"horizon": 1, "reward_range": (0, 1), "reward_noise": True} if agent is UCBVI else {"train_freq": 1}
     model = learn(agent(next(iter(agent.policy_aliases)), make_vec_env(Paid), **settings), 0.9)
     best = Path("run/best_model.zip").read_bytes()
     model = learn(model, 0.1)
@@ -63,10 +72,7 @@ def test_train_keeps_a_best_model_from_after_the_step_that_it_resumes_at(left, m
     monkeypatch.setattr(Paid, "pay", 10)
     assert run(f"train --algo epsilon_dqn --env Paid-v0 -n 16 --eval-freq 12 {saving} -params train_freq:1") == 0
     folder = Path("logs/epsilon_dqn/Paid-v0_1")
-    (folder / "train.json").write_text((folder / "train.json").read_text().replace('shed": true', 'shed": false'))
-    for path in [*folder.glob("*_steps.*"), folder / "Paid-v0.zip"]:
-        if path.name != left:
-            path.unlink()
+    kill(folder, left)
     best = (folder / "best_model.zip").read_bytes()
     monkeypatch.setattr(Paid, "pay", 1)
     assert run(f"train --resume {folder}") == 0
@@ -112,3 +118,19 @@ def test_a_flag_that_has_no_effect_is_named(flags, unused):
     with warnings.catch_warnings(record=True, action="always") as said:
         assert run(f"train {TINY} -n 6 {flags}") == 0
     assert [str(one.message).split("`")[1] for one in said if "has no effect" in str(one.message)] == unused
+
+
+def test_a_run_goes_on_from_a_periodic_model_with_that_models_statistics():
+    assert run("train --algo a2c -n 60 --save-freq 40 -params n_envs:1 normalize:true") == 0
+    folder = Path("logs/a2c/CartPole-v1_1")
+    kill(folder, left="rl_model_40_steps.zip")
+    (statistics := folder / "CartPole-v1/vecnormalize.pkl").unlink()
+    assert run(f"train --resume {folder}") == 0
+    # Each step counts one observation, and so does the reset at each start.
+    assert round(pickle.loads(statistics.read_bytes()).obs_rms.count) == 60 + 2
+
+
+def test_a_reward_free_agent_is_evaluated_by_its_plan():
+    chain = "--env sb3_lmc/NChain-v0 --env-kwargs n:4"
+    assert run(f"train --algo rf_ucrl {chain} -n 600 --eval-freq 600 --seed 0 -params simulate:false") == 0
+    assert set(np.load(next(Path("logs").rglob("evaluations.npz")))["results"].flat) == {10}

@@ -159,10 +159,10 @@ def test_a_command_line_takes_a_lambda_and_a_float_as_rl_zoo_does():
     assert [type(SEEN[0][name]) for name in ("rate", "mode", "size")] == [float, float, int]
 
 
-@pytest.mark.parametrize(("algo", "key"), [("dqn", 0), ("ucbvi", "0")])
-def test_a_number_as_a_key_keeps_its_meaning_for_each_kind_of_algorithm(algo, key):
-    assert in_a_config({"shape": "{0: 1.5, '1': 2, no: 3}"}, algo) == 0
-    assert SEEN[0]["shape"] == {key: 1.5, "1": 2, "no": 3}
+@pytest.mark.parametrize("place", PLACES[:3])
+def test_a_number_as_a_key_stays_a_number(place):
+    assert place({"shape": "{0: 1.5, '1': 2, no: 3}"}) == 0
+    assert {repr(seen["shape"]) for seen in SEEN} == {"{0: 1.5, '1': 2, 'no': 3}"}
 
 
 def test_a_python_config_is_not_read_again():

@@ -36,9 +36,9 @@ def test_values_read_as_people_mean_them(typed, meant):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_keys_are_text_and_a_merged_key_may_be_overridden(encoding):
+def test_keys_are_text_or_numbers_and_a_merged_key_may_be_overridden(encoding):
     text = "007: &base {é: 1, b: 2}\r\nno:\r\n  <<: *base\r\n  b: 3\r\n"
-    assert read(text, encoding) == {"007": {"é": 1, "b": 2}, "no": {"é": 1, "b": 3}}
+    assert read(text, encoding) == {7: {"é": 1, "b": 2}, "no": {"é": 1, "b": 3}}
 
 
 @pytest.mark.parametrize(
