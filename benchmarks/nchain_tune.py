@@ -67,8 +67,8 @@ def main(out, jobs=1):
             contents = {"envs": envs, "agents": agents, "seeds": seeds, "timesteps": timesteps, "n_eval_episodes": 1}
             sweep(contents, out, jobs=int(jobs), progress=False)
             for cell in load_results(out):
-                # A run that diverged scores 0.
-                scores[int(cell.agent)] += [(run.score, run.returns.mean()) for run in cell.runs]
+                # As in the paper, a run scores the mean of its last 10 evaluations. One that diverged scores 0.
+                scores[int(cell.agent)] += [(run.returns[-10:].mean(), run.returns.mean()) for run in cell.runs]
                 scores[int(cell.agent)] += [(0, 0)] * len(cell.failed)
             scores = dict(sorted(scores.items(), key=lambda item: tuple(-np.mean(item[1], axis=0))))
             standings = ", ".join(f"#{i} {np.mean(values, axis=0).round(2)}" for i, values in scores.items())

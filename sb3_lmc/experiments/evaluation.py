@@ -51,8 +51,12 @@ def _model_of(env: gym.Env, settings: Record) -> FiniteMDP | None:
     if isinstance(own := getattr(inner, "mdp", None), FiniteMDP):
         limits.append(own.horizon)
     horizon = min(filter(None, limits), default=None)
+    if horizon is None:
+        return None
     try:
-        return read_model(DummyVecEnv([lambda: inner]), horizon) if horizon else None
+        if type(inner).__module__.startswith("sb3_lmc."):
+            return FiniteMDP.from_gymnasium(inner, horizon)
+        return read_model(DummyVecEnv([lambda: inner]), horizon)
     except InputError:
         return None
 

@@ -131,12 +131,8 @@ def settle(name: str, value: Any, parameter: inspect.Parameter | None = None) ->
         if text.lower() in _ANSWERS or re.fullmatch(r"\d+(-\d+)+", text):
             other = str(value.reading()).lower()
             raise InputError(f"`{name}`: {text} is ambiguous. Write {name}:{other} or, for text, {name}:\"'{text}'\".")
-    if (
-        isinstance(value, ShellWord)
-        and "int" not in kinds
-        and "e" in text.lower()
-        and type(Word(text).reading()) is int
-    ):
+    is_python_float = isinstance(value, ShellWord) and "e" in text.lower() and type(Word(text).reading()) is int
+    if is_python_float and "int" not in kinds:
         return float(text)  # As in Python. An int would make `np.full(3, value)` an array of ints.
     try:
         result = value.whole() if declared - {"None"} == {"int"} else value.reading()

@@ -88,5 +88,8 @@ def test_a_subclass_that_changes_its_steps_gets_no_exact_regret(monkeypatch):
     spec = gym.envs.registration.EnvSpec("Doubled-v0", DoubledLake, max_episode_steps=10)
     monkeypatch.setitem(gym.registry, spec.id, spec)
     agents = {"A": {"algo": "dqn", "train": False}}
-    sweep({"envs": ["FrozenLake-v1", spec.id], "agents": agents, "seeds": 1, "timesteps": 1}, "out")
-    assert [np.isnan(cell.runs[0].regret) for cell in load_results("out")] == [False, True]
+    sweep(
+        {"envs": ["FrozenLake-v1", "sb3_lmc/ShuffledChain-v0", spec.id], "agents": agents, "seeds": 1, "timesteps": 1},
+        "out",
+    )
+    assert [np.isnan(cell.runs[0].regret) for cell in load_results("out")] == [False, False, True]
