@@ -140,6 +140,7 @@ def test_what_a_shell_word_leaves_open_is_refused(line, cause, capsys):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.filterwarnings("ignore:`--truncate-last-trajectory` has no effect")
 def test_repeated_flags_add_up_and_python_keeps_its_meaning():
     line = "train --algo lmcdqn -n 1e1 --truncate-last-trajectory False -params gamma:0.5 double_q:no batch_size:2**3"
     line += " --hyper gamma=0.25, policy_kwargs:dict(activation_fn=th.nn.Tanh) --gym-packages os --gym-packages re"
@@ -158,10 +159,10 @@ def test_a_command_line_takes_a_lambda_and_a_float_as_rl_zoo_does():
     assert [type(SEEN[0][name]) for name in ("rate", "mode", "size")] == [float, float, int]
 
 
-@pytest.mark.parametrize(("algo", "key"), [("dqn", 0), ("ucbvi", "0")])
-def test_a_number_as_a_key_keeps_its_meaning_for_each_kind_of_algorithm(algo, key):
-    assert in_a_config({"shape": "{0: 1.5, '1': 2, no: 3}"}, algo) == 0
-    assert SEEN[0]["shape"] == {key: 1.5, "1": 2, "no": 3}
+@pytest.mark.parametrize("place", PLACES[:3])
+def test_a_number_as_a_key_stays_a_number(place):
+    assert place({"shape": "{0: 1.5, '1': 2, no: 3}"}) == 0
+    assert {repr(seen["shape"]) for seen in SEEN} == {"{0: 1.5, '1': 2, 'no': 3}"}
 
 
 def test_a_python_config_is_not_read_again():

@@ -56,6 +56,7 @@ from sb3_lmc.networks.edits import Watch, overridden
 from sb3_lmc.networks.q_network import Head, head_of, member_values, trainable
 from sb3_lmc.optim import Sampler
 from sb3_lmc.optim.tensors import derive_key
+from sb3_lmc.persistence.evaluations import resume_evaluations
 from sb3_lmc.persistence.interrupts import listening, uninterrupted
 from sb3_lmc.persistence.saving import (
     PathOrFile,
@@ -574,6 +575,8 @@ class BaseDQN(DQN):
         self._torn, self._player.step, self._player.memories = False, self.num_timesteps, None
         if self.num_timesteps == 0:
             self.exploration_rate = self.exploration_schedule(1.0)
+        if self.num_timesteps:
+            resume_evaluations(result[1], self.num_timesteps)
         self._quick_step = None if self._needs_sb3s_loop(env) else quickest_step(env)
         return result
 
