@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_lmc.dqn import presets
 from sb3_lmc.dqn.configuration import Values
@@ -58,6 +59,12 @@ class LMCDQN(BaseDQN):
     recipe: ClassVar[Recipe] = LangevinRecipe()
     presets: ClassVar[Presets] = _langevin_presets(presets.LMC, presets.LMC_PAPER, explore.LMC)
 
+    inverse_temperature: float | Schedule
+    feel_good: float | Schedule
+    explore_share: float
+    explorer_kwargs: dict[str, Any]
+    deep_kwargs: dict[str, Any]
+
     @takes(_LMCArguments)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -85,6 +92,12 @@ class ULMCDQN(BaseDQN):
     sampler_class = AdamULMC
     recipe: ClassVar[Recipe] = LangevinRecipe(MomentumSettings)
     presets: ClassVar[Presets] = _langevin_presets(presets.ULMC, presets.ULMC_PAPER, explore.ULMC)
+
+    inverse_temperature: float | Schedule
+    feel_good: float | Schedule
+    explore_share: float
+    explorer_kwargs: dict[str, Any]
+    deep_kwargs: dict[str, Any]
 
     @takes(_ULMCArguments)
     def __init__(self, *args: Any, **kwargs: Any) -> None:

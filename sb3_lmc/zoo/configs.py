@@ -18,6 +18,8 @@ from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_lmc import zoo_configs
 from sb3_lmc.common.checks import InputError, flag, integer, known_names, number, require_extra, suggest
+from sb3_lmc.dqn import BaseDQN
+from sb3_lmc.dqn.configuration import replaced
 from sb3_lmc.persistence.saving import setting_names
 from sb3_lmc.zoo.algorithms import OURS, algorithm_class
 from sb3_lmc.zoo.env_arguments import env_creator
@@ -162,6 +164,8 @@ def overlay(algo: str, entry: Mapping[str, Any], overrides: Mapping[str, Any]) -
         # The Feel-Good weight is all that sets these names apart, so neither a preset nor a bare `-conf` loses it.
         settings["feel_good"] = entry.get("feel_good", packaged_config(algo)["default"]["feel_good"])
     policy = {"policy": next(iter(algorithm.policy_aliases))} if algorithm.policy_aliases else {}
+    if issubclass(algorithm, BaseDQN):  # An override also wins over the entry's other way to set the same thing.
+        return replaced(typed(algo, policy | settings), typed(algo, overrides))
     return typed(algo, {**policy, **settings, **overrides})
 
 

@@ -76,6 +76,7 @@ def test_one_pass_over_distinct_first_observations_gives_sb3s_gradient(in_dict, 
 @pytest.mark.parametrize(("period", "joined"), [(1, 2), (5, 3)])
 def test_a_hook_sees_every_pass_and_training_ends_in_the_same_place(period, joined, passes):
     settings = {"feel_good": 0.1, "double_q": True, "target_update_gradient_steps": period, "bias_factor": 0}
+    settings["tau"] = 1
     plain, hooked = (make(**settings, learning_rate=0.01, learning_starts=99).learn(30) for _ in range(2))
     hooked.q_net.features_extractor.register_forward_hook(lambda *_: None)
     start = weights(plain)
