@@ -31,7 +31,7 @@ agents:
   DQN, tuned: {algo: epsilon_dqn}
   Random play: {algo: "ordinary_envs:RandomPlay", train: false}
   ULMCDQN, no noise: {algo: ulmcdqn, params: {preset: default, inverse_temperature: 1e30}}
-  ULMCDQN, no epsilon: {algo: ulmcdqn, params: {preset: default, exploration_initial_eps: 0}}
+  ULMCDQN, no epsilon: {algo: ulmcdqn, params: {preset: default, exploration_initial_eps: 0, exploration_final_eps: 0}}
 seeds: 5
 eval_freq: 1e9  # only the final model is evaluated
 n_eval_episodes: 20

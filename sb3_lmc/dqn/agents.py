@@ -21,11 +21,12 @@ _SB3, _WITHOUT_EPSILON = Preset(presets.sb3_defaults), Preset(presets.without_ep
 
 
 def _langevin_presets(sampler: Values, of_paper: Values, of_explore: Values) -> Presets:
+    sampler = sampler | {"rescale": False}
     return {
-        "default": Preset(presets.langevin_default) | sampler,
+        "default": Preset(presets.langevin_default) | sampler | {"rescale": True},
         "explore": Preset(explore.explore) | sampler | of_explore,
         "deep": Preset(deep) | sampler,
-        "paper": _WITHOUT_EPSILON | presets.PAPER | of_paper,
+        "paper": _WITHOUT_EPSILON | presets.PAPER | sampler | of_paper,
     }
 
 

@@ -7,6 +7,7 @@ import typing
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
+import numpy as np
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 from stable_baselines3.common.type_aliases import Schedule
@@ -19,6 +20,7 @@ Kind = TypeVar("Kind", bound=PartSettings)
 
 # SB3's setting and ours for the same period. Exactly one of each pair has a value.
 PERIODS = (("target_update_interval", "target_update_gradient_steps"), ("exploration_fraction", "exploration_steps"))
+NESTED = ("explorer_kwargs", "deep_kwargs")
 _ALTERNATIVES = (*PERIODS, ("even_replay", "best_share", "prioritized_replay"))
 
 
@@ -63,7 +65,7 @@ def checked(field: dataclasses.Field, value: Any, name: str | None = None) -> An
         for remaining in (1.0, 0.0):  # A run reaches both ends.
             checked(field, value(remaining), f"{name}({remaining})")
         return value
-    plain = value.tolist() if hasattr(value, "tolist") else value
+    plain = value.tolist() if hasattr(value, "tolist") and field.type is not np.ndarray else value
     if isinstance(plain, str) and int in (field.type, *typing.get_args(field.type)):
         with contextlib.suppress(ValueError):
             plain = float(plain)
@@ -102,7 +104,7 @@ def replaced(values: Mapping[str, Any], given: Mapping[str, Any]) -> Values:
     """
     result = {**values, **given}
     for name, value in given.items():
-        if name.endswith("_kwargs") and isinstance(value, Mapping):
+        if name in NESTED and isinstance(value, Mapping):
             result[name] = {**(values.get(name) or {}), **value}
     for names in _ALTERNATIVES:
         chosen = [

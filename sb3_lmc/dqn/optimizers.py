@@ -224,8 +224,8 @@ class OptimizerLink:
         """Give the sampler the settings' values for when this share of the run is left."""
         self.written = {name: settings.at(name, remaining) for name in self.names}
         self.group(optimizer).update(self.written)
-        # `learning_rate` goes to every group, and must mean the same in each.
-        for group in optimizer.param_groups if self.group(optimizer) and "lr_scale" in self.written else ():
+        # `learning_rate` goes to every group of any sampler, and must mean the same in each.
+        for group in optimizer.param_groups if isinstance(optimizer, Sampler) and self.kind else ():
             group["lr_scale"] = self.written["lr_scale"]
 
     def set_rate(self, optimizer: Optimizer, rate: Any) -> None:

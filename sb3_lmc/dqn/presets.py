@@ -28,6 +28,13 @@ class Task:
     """Whether a subclass's `_prepare` adds to what replay holds."""
 
 
+def _changed(values: Values, edited: Mapping[str, Any], original: Values) -> Values:
+    """`values`, with whatever differs between `edited` and the `original` that it was made from."""
+    return replaced(
+        values, {name: new for name, new in edited.items() if name not in original or new != original[name]}
+    )
+
+
 class Preset(dict[str, Any]):
     """Call it with a `Task` for its values there. As a dict it holds those for one env with vector observations.
 
@@ -39,7 +46,7 @@ class Preset(dict[str, Any]):
         self.function = function
 
     def __call__(self, task: Task) -> Values:
-        return self.function(task)
+        return _changed(self.function(task), self, self.function(Task()))  # The dict may have been edited.
 
     def __or__(self, changes: Mapping[str, Any]) -> "Preset":  # type: ignore[override]
         return Preset(lambda task: replaced(self(task), changes))
@@ -51,7 +58,8 @@ def resolve(presets: Mapping[str, Mapping[str, Any]], name: str, task: Task) -> 
     if isinstance(preset, Preset):
         values = preset(task)
     else:
-        values = replaced(sb3_defaults(task) if name == "default" else resolve(presets, "default", task), preset)
+        base = sb3_defaults(task) if name == "default" else resolve(presets, "default", task)
+        values = _changed(base, preset, base)
     if task.replay in ("other", "her"):  # Only our own buffer knows episodes and pairs.
         values |= {"n_steps": 1, "even_replay": False}
     if task.replay == "her" and values["learning_starts"] < 100:  # It can't be sampled until an episode has ended.
@@ -148,6 +156,5 @@ def langevin_default(task: Task) -> Values:
         "exploration_final_eps": 0.05,
         "exploration_steps": 5000,
         "max_grad_norm": 10.0,
-        "rescale": True,
     }
     return replaced(without_epsilon(task), changes)

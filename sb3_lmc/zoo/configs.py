@@ -19,7 +19,7 @@ from rl_zoo3.exp_manager import ExperimentManager
 from sb3_lmc import zoo_configs
 from sb3_lmc.common.checks import InputError, flag, integer, known_names, number, require_extra, suggest
 from sb3_lmc.dqn import BaseDQN
-from sb3_lmc.dqn.configuration import replaced
+from sb3_lmc.dqn.configuration import refuse_nested, replaced
 from sb3_lmc.persistence.saving import setting_names
 from sb3_lmc.zoo.algorithms import OURS, algorithm_class
 from sb3_lmc.zoo.env_arguments import env_creator
@@ -152,8 +152,9 @@ def check_policy_kwargs(algo: str, settings: Mapping[str, Any]) -> None:
 
 def overlay(algo: str, entry: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`overrides` on top of a zoo entry, checked by name. A preset among them drops the entry's values for its keys."""
+    if issubclass(algorithm := algorithm_class(algo), BaseDQN):
+        refuse_nested(algorithm.recipe.kinds, [*entry, *overrides])
     check_setting_names(algo, [*entry, *overrides])
-    algorithm = algorithm_class(algo)
     preset = settle("preset", overrides.get("preset"))
     # A user's own class may have a `preset` of its own kind.
     dropped = set(algorithm.preset_keys()) if preset and hasattr(algorithm, "preset_keys") else set()

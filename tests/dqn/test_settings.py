@@ -22,6 +22,7 @@ from sb3_lmc.dqn.configuration import fields_of
 from sb3_lmc.dqn.presets import Task
 from sb3_lmc.dqn.recipes import Recipe
 from sb3_lmc.dqn.settings import PartSettings, setting
+from sb3_lmc.optim import AdamLMC
 
 AGENTS = [LMCDQN, ULMCDQN, EpsilonDQN, BootstrappedDQN, NoisyDQN]
 PRESETS = [(agent, preset) for agent in AGENTS for preset in agent.presets]
@@ -182,6 +183,39 @@ def test_a_preset_is_a_pure_function_of_the_task():
     assert (default | {"tau": 0.5})(Task(n_envs=4))["tau"] == 0.5
     own = type("Own", (ULMCDQN,), {"presets": ULMCDQN.presets | {"slow": {"gamma": 0.9}}})
     assert resolved(own, "FrozenLake-v1", preset="slow") == resolved(env="FrozenLake-v1", gamma=0.9)
+
+
+def test_a_preset_may_be_copied_as_a_dict_or_edited_in_place():
+    copies = {name: {**preset} for name, preset in ULMCDQN.presets.items()}
+    for name in copies:
+        assert resolved(type("Own", (ULMCDQN,), {"presets": copies}), preset=name) == resolved(preset=name)
+    edited = ULMCDQN.presets["default"] | {}
+    edited["target_update_interval"] = 500
+    assert resolved(type("Own", (ULMCDQN,), {"presets": {"default": edited}})) == resolved(target_update_interval=500)
+
+
+def test_a_sampler_of_ones_own_has_the_agents_scale():
+    class Own(LMCDQN):
+        def _make_optimizer(self, parameters):
+            return type("Mine", (AdamLMC,), {})(parameters, bias_factor=30)
+
+    assert make(Own).policy.optimizer.param_groups[0]["lr_scale"] == "adam"
+
+
+def test_custom_objects_are_given_settings_like_any_others():
+    make(preset="explore").save("saved")
+    given = {"tau": 0.1, "target_update_interval": 9, "prioritized_replay": True, "explorer_kwargs": {"first_tries": 0}}
+    assert ULMCDQN.load("saved", custom_objects=given).resolved_settings() == resolved(preset="explore", **given)
+
+
+@pytest.mark.parametrize(("name", "value"), [("preset", "explore"), ("lr_scale", None)])
+def test_an_assignment_that_cannot_take_effect_is_refused_and_undone(name, value):
+    model = make()
+    earlier = getattr(model, name)
+    setattr(model, name, value)
+    with pytest.raises(InputError, match=f"`{name}`"):
+        model.save("saved")
+    assert getattr(model, name) == earlier
 
 
 @dataclasses.dataclass(frozen=True)

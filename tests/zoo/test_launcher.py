@@ -297,7 +297,7 @@ def test_an_agent_without_checkpoints_goes_on_from_the_model_and_replay_of_its_s
         ("enjoy --algo lmcdqn --env NChain50-v0", "Did you mean 'sb3_lmc/NChain50-v0'"),
         ("train --algo ulmcdqn -params fricton:1", "setting 'fricton'. Did you mean 'friction'"),
         ("train --algo ppo -params gama:1", "Did you mean 'gamma'"),
-        ("train --algo ulmcdqn -params friction:-1", "`friction` must be at least 0"),
+        ("train --algo ulmcdqn -params friction:-1", "`friction` must be greater than or equal to 0"),
         ("train --algo ulmcdqn -params preset:papr", "'paper'"),
         ("train --algo ulmcdqn -params friction", "takes KEY:VALUE"),
         ("train --algo lmcdqn --env sb3_lmc/DeepSea-v0 --env-kwargs sise:5", "Did you mean 'size'"),

@@ -30,7 +30,16 @@ from sb3_lmc.buffers.files import write_replay
 from sb3_lmc.common.checks import InputError, choice, integer, known_names
 from sb3_lmc.dqn.actors import Actor, SampleActor, State
 from sb3_lmc.dqn.batch_source import BatchSource, kind_of, shared_settings
-from sb3_lmc.dqn.configuration import PERIODS, Configuration, Values, checked, fields_of, refuse_nested, replaced
+from sb3_lmc.dqn.configuration import (
+    NESTED,
+    PERIODS,
+    Configuration,
+    Values,
+    checked,
+    fields_of,
+    refuse_nested,
+    replaced,
+)
 from sb3_lmc.dqn.generators import Generators
 from sb3_lmc.dqn.learners import Learner, UpdateRule
 from sb3_lmc.dqn.learners.cache import LearnerCache, Needs, check_training_memory, chooses_actions
@@ -242,7 +251,12 @@ class BaseDQN(DQN):
         return settings
 
     def _hold(self, settings: Configuration) -> None:
-        vars(self).update(settings.attributes())
+        for name, value in settings.attributes().items():
+            if name in NESTED and "_settings" in vars(self) and type(held := vars(self).get(name)) is dict:
+                held.clear()  # A user may keep the dict, and edit it again.
+                held |= value
+            else:
+                vars(self)[name] = value
         self._settings, self._stats_window_size = settings, settings.common.stats_window_size
 
     def _warn_of(self, given: Values, earlier: Mapping[str, Any]) -> None:
@@ -389,7 +403,7 @@ class BaseDQN(DQN):
         self._overridden = {name for name in ("predict", "train", "_update_learning_rate") if overridden(self, name)}
         self._adopted = {name: attributes.get(name) for name in _OBJECTS}
         fixed = [name for name in self._optimizer.names if not callable(settings.values[name])]
-        entries = [(attributes, [*settings.values, *_OBJECTS]), (self._optimizer.group(optimizer), fixed)]
+        entries = [(attributes, [*settings.values, *_OBJECTS, "preset"]), (self._optimizer.group(optimizer), fixed)]
         dicts = [attributes[name] for name, value in settings.values.items() if type(value) is dict]
         entries += [] if buffer is None else [(vars(buffer), ["selector"])]
         self._watch = Watch(self.policy._modules, self.action_space, *dicts, entries=entries)
@@ -400,6 +414,9 @@ class BaseDQN(DQN):
         for name in earlier.flat.keys() - earlier.values.keys() & attributes.keys():
             del attributes[name]
             refuse_nested(earlier.kinds, [name])
+        if self.preset != self._built_with["preset"]:
+            self.preset = self._built_with["preset"]
+            raise InputError("A built model can't take another `preset`. Assign to its settings, or train a new model.")
         if not (assigned := earlier.assigned(attributes) | self._optimizer.edits(self.policy.optimizer)):
             return
         try:
@@ -416,6 +433,9 @@ class BaseDQN(DQN):
         """Take these settings, or keep those that were last accepted."""
         earlier = self._settings
         try:
+            for name, field in fields_of(*earlier.kinds).items():
+                if name in assigned and assigned[name] is None and field.default is not None:
+                    raise InputError(f"`{name}` can't be set to None. Give it a value.")
             self._hold(settings := self._checked(earlier.values, assigned))
             self._factory.check_unchanged(self._built_with, self._shape(), "a built model")
             if self.replay_buffer is not None:
@@ -915,22 +935,16 @@ class BaseDQN(DQN):
         :param force_reset: Whether the next `learn` resets the env.
         :param kwargs: Settings that replace the saved ones.
         """
-        refuse_nested(cls.recipe.kinds, kwargs)
-        fields, periods = fields_of(*cls.recipe.kinds), set(itertools.chain(*PERIODS))
+        custom, fields = dict(custom_objects or {}), fields_of(*cls.recipe.kinds)
+        refuse_nested(cls.recipe.kinds, [*kwargs, *custom])
         source = checked_model(cls, path, kwargs.keys() - fields.keys())
         # None keeps the saved value, except where it has a meaning of its own.
         keeps = {*fields, *cls.preset_keys()} - {"seed", "use_action_masks"}
         kwargs = {name: value for name, value in kwargs.items() if value is not None or name not in keeps}
-        custom = dict(custom_objects or {})
-        given = {name: custom.pop(name) for name in periods & custom.keys()}
-        given |= {name: value for name, value in kwargs.items() if name in fields}
-        # These are merged with what was saved, which they must not overwrite first.
-        plain = {
-            name: value
-            for name, value in kwargs.items()
-            if name not in given or not (name in periods or type(value) is dict)
-        }
-        model = super().load(source, env, device, custom, print_system_info, force_reset, _given=given, **plain)
+        given = {name: value for name, value in (custom | kwargs).items() if name in fields}
+        for name in itertools.chain(*PERIODS, NESTED):  # `_setup_model` merges these with the saved ones.
+            custom.pop(name, None), kwargs.pop(name, None)
+        model = super().load(source, env, device, custom, print_system_info, force_reset, _given=given, **kwargs)
         model._trainer.pause(model.q_net)
         return model
 
