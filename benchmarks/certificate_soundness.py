@@ -4,6 +4,7 @@ python -m benchmarks.certificate_soundness [--problems 1000] [--controls 256]
 
 Each rule runs with its own thresholds, where δ allows some failures, and with the smallest balls that still hold the
 truth. There the proofs have no slack and allow no failure, so a rule with one step left out should be caught.
+Logs are shuffled, sorted, cut short and stripped of columns, and functions are random or read the env.
 """
 
 import argparse
@@ -18,7 +19,8 @@ import pandas as pd
 
 from benchmarks.tabular_soundness import DELTA, SLACK, random_problem, with_radii
 from sb3_lmc import BPIUCRL, RFUCRL
-from sb3_lmc.certificates import certify_gap, certify_log
+from sb3_lmc.certificates import certify_gap, certify_log, certify_value
+from sb3_lmc.common.checks import InputError
 from sb3_lmc.envs.finite import FiniteMDPEnv
 from sb3_lmc.mdp import FiniteMDP, Outcomes
 from sb3_lmc.tabular import backups, gap_backups
@@ -158,12 +160,37 @@ def random_log(mdp, episodes, random):
     return pd.DataFrame(dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True)))
 
 
+def reordered(log, seed):
+    """The same episodes as they were, shuffled, or sorted by their start or their return, with ids in the new order."""
+    episodes = log.groupby("episode")
+    shuffled = np.random.default_rng(seed).permutation(episodes.ngroups)
+    key = (np.arange(episodes.ngroups), shuffled, episodes["state"].first(), episodes["reward"].sum())[seed // 3 % 4]
+    place = np.argsort(np.argsort(np.asarray(key), kind="stable"))
+    return log.assign(episode=place[log["episode"]]).sort_values("episode", kind="stable")
+
+
+def exact_return_range(mdp):
+    """The least and the greatest return that any episode can have."""
+    ends = []
+    for sign in (-1, 1):
+        most = np.zeros(mdp.n_states)
+        for layer in map(mdp._layer, reversed(range(mdp.horizon))):
+            returns, most = (
+                sign * layer.reward + most[layer.next_state] * ~layer.terminated,
+                np.full_like(most, -np.inf),
+            )
+            np.maximum.at(most, layer.row // mdp.n_actions, returns)
+        ends.append(sign * most[mdp.start > 0].max())
+    return tuple(ends)
+
+
 def from_log(mdp, seed, settings, steps):
     """The last state is never listed, so it is the lumped one, and the numbers of the others stay as they are."""
-    log = random_log(mdp, 3 * 10 ** (1 + seed % 3), np.random.default_rng(seed))
+    log = reordered(random_log(mdp, 3 * 10 ** (1 + seed % 3), np.random.default_rng(seed)), seed)
     if not (log["state"] < mdp.n_states - 1).any():
         return False, False
     options = {"states": mdp.n_states - 1, "actions": mdp.n_actions, "seed": seed, **settings}
+    options["return_range"] = exact_return_range(mdp) if seed % 5 < 2 else None
     vouched = certify_log(log, mdp.horizon, mdp.reward_range, DELTA, **options)
     own = _users_policy(mdp, seed)
     given = certify_log(log, mdp.horizon, mdp.reward_range, DELTA, own[:, :-1], **options)
@@ -171,7 +198,67 @@ def from_log(mdp, seed, settings, steps):
     return any(_misjudged(result, mdp, policy) for result, policy in [*judged, (given, own)]), vouched.bound <= 0.1
 
 
+def from_untidy_log(mdp, seed, settings, steps):
+    """A reordered log that lists nothing. Some have a time limit below the horizon, only `done`, or no `next_state`."""
+    random = np.random.default_rng([seed, 4])
+    log = reordered(random_log(mdp, 3 * 10 ** (1 + seed % 3), random), seed)
+    step, limit = log.groupby("episode").cumcount(), random.choice([mdp.horizon, max(mdp.horizon - 1, 1)])
+    log = log.assign(done=log["terminated"] | (step == limit - 1))[step < limit]
+    log = log.drop(columns=[name for name in ("episode", "next_state", "terminated") if random.random() < 0.5])
+    result = certify_log(log, mdp.horizon, mdp.reward_range, DELTA, seed=seed, **settings)
+    actions, nowhere = range(mdp.n_actions), np.zeros((mdp.horizon, mdp.n_states), bool)
+    wrong = [
+        _misjudged(one, mdp, one.policy.over(range(mdp.n_states), actions, nowhere))
+        for one in (result, result.estimated)
+    ]
+    return any(wrong), result.bound <= 0.1
+
+
+def logging_policy(mdp, seed, settings, steps):
+    """The value of the uniformly random policy that wrote a reordered log, with some of its episodes cut short."""
+    log = reordered(random_log(mdp, 3 * 10 ** (1 + seed % 3), np.random.default_rng(seed)), seed)
+    log = log[(log.groupby("episode").cumcount() < 2) | (log["episode"] % 10 >= seed % 2)]
+    found = certify_log(log, mdp.horizon, mdp.reward_range, DELTA, **settings).logging_value
+    value = mdp.evaluate(np.full((mdp.horizon, mdp.n_states, mdp.n_actions), 1 / mdp.n_actions))
+    return not found.low - SLACK <= value <= found.high + SLACK, True
+
+
+def _function_and_truth(mdp, seed):
+    """An env, a function that is plain, random or reads the step from that env, and its (H,S,A) probabilities."""
+    env, random, best = FiniteMDPEnv(mdp), np.random.default_rng([seed, 5]), mdp.optimal_policy()
+    table = np.where(random.random(best.shape) < 0.3, random.integers(mdp.n_actions, size=best.shape), best)
+    chance = random.choice([0.3, 1e-2, 1e-5]) * (seed % 3 == 1)
+    table = table if seed % 3 == 2 else np.broadcast_to(table[0], table.shape)
+
+    def function(state):
+        if chance and random.random() < chance:
+            return random.integers(mdp.n_actions)
+        return table[min(env._step, mdp.horizon - 1) if seed % 3 == 2 else 0, state]
+
+    env.reset(seed=seed)
+    return env, function, (1 - chance) * np.eye(mdp.n_actions)[table] + chance / mdp.n_actions
+
+
+def function_value(mdp, seed, settings, steps):
+    env, function, policy = _function_and_truth(mdp, seed)
+    least, greatest = exact_return_range(mdp)
+    played = certify_value(function, env, (least - 0.1, greatest + 0.1), DELTA, max_episodes=200, seed=seed)
+    return not played.low <= mdp.evaluate(policy) <= played.high, True
+
+
+def function_gap(mdp, seed, settings, steps):
+    """Only a plain function must be answered. The others may be refused."""
+    env, function, policy = _function_and_truth(mdp, seed)
+    try:
+        result = certify_gap(function, env, 0.01, DELTA, simulate=True, max_episodes=10**12, seed=seed, **settings)
+    except InputError as error:
+        return seed % 3 == 0 or "as a table" not in str(error), False
+    return _misjudged(result, mdp, policy), True
+
+
 RULES = (gap_rule, estimated_policy, variance_rule, given_policy, from_log)
+# The smallest balls can't be worked out for these, or play no part in them.
+OTHER_RULES = (from_untidy_log, logging_policy, function_value, function_gap)
 # A step of a proof, the function that takes it, that function's words with and without it, and the rules that need it.
 OMISSIONS = {
     "stay": (gap_backups, "gap_bounds", "max(stay, leave)", "max(0.0, leave)", (gap_rule, given_policy)),
@@ -222,6 +309,9 @@ def main():
         print(
             f"{rule.__name__:18} failed {failed}, answered {done}; with the smallest balls failed {tight}", flush=True
         )
+    for rule in OTHER_RULES:
+        failed, done = tally(rule, seeds, False)
+        print(f"{rule.__name__:18} failed {failed}, answered {done}", flush=True)
     for name, (*_, rules) in OMISSIONS.items():
         with without(name):
             caught = [f"{rule.__name__} failed {tally(rule, fewer, True)[0]}" for rule in rules]

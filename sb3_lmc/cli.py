@@ -4,6 +4,7 @@ import argparse
 import io
 import pkgutil
 import sys
+import traceback
 from collections.abc import Sequence
 
 from sb3_lmc import __version__
@@ -22,7 +23,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit status. A user's mistake is one line and status 2, not a traceback."""
+    """Run one command and return its exit status. Any error gives 2, and a user's mistake is one line."""
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="sb3-lmc",
@@ -42,6 +43,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return pkgutil.resolve_name(COMMANDS[command][0])(words[1:])
     except (InputError, OSError) as error:
         print(f"sb3-lmc {command}: {error}", file=sys.stderr)
+        return 2
+    except MemoryError:
+        print(f"sb3-lmc {command}: the free memory ran out. Give it a smaller problem.", file=sys.stderr)
+        return 2
+    except Exception:
+        # Python's own status after an exception is 1, which here is an answer: not proved, or not all runs finished.
+        traceback.print_exc()
         return 2
     except KeyboardInterrupt:
         return 130

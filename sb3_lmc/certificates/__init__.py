@@ -3,13 +3,24 @@
 from sb3_lmc.certificates.gap import certify_gap
 from sb3_lmc.certificates.logged import certify_log
 from sb3_lmc.certificates.named_policy import NamedPolicy
-from sb3_lmc.certificates.results import GapCertificate, Improvement, LogCertificate, Shortage, ValueCertificate
+from sb3_lmc.certificates.results import (
+    Approximation,
+    GapCertificate,
+    Improvement,
+    LogCertificate,
+    LoggingValue,
+    Shortage,
+    ValueCertificate,
+)
+from sb3_lmc.certificates.stored import read_certificate
 from sb3_lmc.certificates.value import certify_better, certify_value
 
 __all__ = [
+    "Approximation",
     "GapCertificate",
     "Improvement",
     "LogCertificate",
+    "LoggingValue",
     "NamedPolicy",
     "Shortage",
     "ValueCertificate",
@@ -17,4 +28,5 @@ __all__ = [
     "certify_gap",
     "certify_log",
     "certify_value",
+    "read_certificate",
 ]

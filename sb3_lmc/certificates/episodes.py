@@ -17,9 +17,9 @@ from sb3_lmc.common.checks import InputError, integer
 from sb3_lmc.episodic.stepping import DirectStepper, episode_limit, held_at, in_each_env, stepper_for
 from sb3_lmc.persistence.env_state import layers_of
 from sb3_lmc.persistence.generators import generators_kept
-from sb3_lmc.tabular import luck, wrapping
+from sb3_lmc.tabular import random_streams, wrappers
 
-# Keeps a certificate's luck apart from that of a training run with the same seed.
+# Keeps a certificate's random numbers apart from those of a training run with the same seed.
 _STREAM = 0xCE27
 
 
@@ -45,9 +45,9 @@ def vectorised(env: Any, seed: int | None) -> Iterator[tuple[VecEnv, np.random.G
         np.random.seed(for_numpy)
         for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in devices)):
             generator.manual_seed(for_torch)
-        luck.reseed(envs, for_envs)
+        random_streams.reseed(envs, for_envs)
         envs.seed(for_envs + envs.num_envs)
-        luck.refuse_shared_luck(envs)
+        random_streams.refuse_shared_streams(envs)
         envs.seed(for_envs)
         yield envs, rng
 
@@ -56,7 +56,7 @@ def _changed_after_monitor(env: gym.Env) -> bool:
     """Whether a wrapper outside the env's Monitor may change its rewards."""
     layers = layers_of(env)
     outside = layers[: next((place for place, one in enumerate(layers) if isinstance(one, Monitor)), 0)]
-    return any(layer in outside for layer in wrapping.changers(env))
+    return any(layer in outside for layer in wrappers.changers(env))
 
 
 class Referee:
@@ -77,7 +77,7 @@ class Referee:
         if self._lives and (horizon is not None or not self._monitored):
             raise InputError("The env ends an episode at each lost life. Make it with `terminal_on_life_loss=False`.")
         self._reshaped = self._unreported = self._reported = False
-        outer = set(wrapping.vector_changers(env)) - {"VecNormalize"}
+        outer = set(wrappers.vector_changers(env)) - {"VecNormalize"}
         self._wrapped = bool(outer) or any(in_each_env(env, _changed_after_monitor))
 
     @property

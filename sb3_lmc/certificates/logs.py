@@ -1,83 +1,82 @@
-"""Reading a log of transitions, and checking that it is made of whole, unbroken episodes."""
+"""Reading a log of transitions into a form that doesn't depend on the order of its episodes."""
 
 import dataclasses
-import os
 import unicodedata
 import warnings
-from pathlib import Path
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from gymnasium import spaces
 
-from sb3_lmc.certificates.names import name_of, numbered
-from sb3_lmc.certificates.sheets import MAX_ROWS, Sheet, check_rows
-from sb3_lmc.common.checks import InputError, require_extra
-from sb3_lmc.episodic.states import StateIndex, split_batch
+from sb3_lmc.certificates.log_episodes import ENDINGS, check_unbroken, find_episodes
+from sb3_lmc.certificates.minari_logs import from_minari
+from sb3_lmc.certificates.names import numbered, sorted_names
+from sb3_lmc.certificates.sheets import Sheet
 
-COLUMNS = ("episode", "state", "action", "reward", "next_state", "terminated")
+# How R writes a missing value. It may also be a name, such as Namibia's.
+_R_MISSING = "NA"
 
 
 @dataclasses.dataclass
 class Log:
-    """Parallel arrays, sorted by episode and step. Episodes, states and actions are numbered as they first appear.
+    """Parallel arrays, with each episode's rows together and in order. States and actions are places in their lists.
 
     :param position: Each row's place in the `sheet`.
+    :param next_state: -1 where the log doesn't say.
+    :param final: Nothing follows the row: its episode terminated, or reached the horizon.
+    :param terminated: The episode is known to have terminated there.
+    :param exact: The log gives the whole outcome: the next state, and whether the episode terminated.
     """
 
     sheet: Sheet
+    states: list[Any]
+    actions: list[Any]
     position: np.ndarray
-    episode: np.ndarray
     step: np.ndarray
     state: np.ndarray
     action: np.ndarray
     reward: np.ndarray
     next_state: np.ndarray
+    final: np.ndarray
     terminated: np.ndarray
-    states: list[Any]
-    actions: list[Any]
+    exact: np.ndarray
+
+    @property
+    def starts(self) -> np.ndarray:
+        """The first row of each episode."""
+        return np.flatnonzero(self.step == 0)
+
+    @property
+    def censored(self) -> np.ndarray:
+        """The rows after which an episode may have gone on, from a state that the log doesn't show."""
+        return ~(self.final | self.exact)
+
+    def shuffled(self, rng: np.random.Generator) -> "Log":
+        """The same episodes in a random order, which is the same for a seed however they were ordered before."""
+        starts = self.starts
+        order = np.argsort(self._ranks(), kind="stable")[rng.permutation(len(starts))]
+        lengths = np.diff(starts, append=len(self.step))[order]
+        rows = np.repeat(starts[order] - (np.cumsum(lengths) - lengths), lengths) + np.arange(len(self.step))
+        arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return dataclasses.replace(self, **arrays)
+
+    def _ranks(self) -> np.ndarray:
+        """Each episode's rank in the dictionary order of their contents. Equal episodes have equal ranks."""
+        token = _rank(self.reward)
+        for column in (self.state, self.action, self.next_state + 1, 2 * self.terminated + self.exact):
+            token = _rank(token * (int(column.max()) + 1) + column)
+        # Each round joins the neighbours within an episode in pairs, until one token is left of it.
+        step = self.step
+        while step.any():
+            follower = np.append(np.where(step[1:] > 0, token[1:] + 1, 0), 0)
+            leads = step % 2 == 0
+            token, step = _rank(token[leads] * (int(token.max()) + 2) + follower[leads]), step[leads] // 2
+        return token
 
 
-def _minari_frame(dataset: Any) -> pd.DataFrame:
-    check_rows(dataset.total_steps, "The dataset")
-    for space in (dataset.observation_space, dataset.action_space):
-        if StateIndex.of(space, boxes=True) is None and not isinstance(space, spaces.Text):
-            raise InputError(
-                f"The dataset has the space {space}, which isn't finite. Give a table with it discretised."
-            )
-
-    def names(space: spaces.Space, batch: Any) -> list[Any]:
-        if isinstance(space, spaces.Discrete | spaces.Text):
-            return np.asarray(batch).tolist()
-        return [name_of(one) for one in split_batch(space, batch)[0]]
-
-    columns: dict[str, list[Any]] = {name: [] for name in COLUMNS}
-    for episode in dataset.iterate_episodes():
-        states, actions = (
-            names(dataset.observation_space, episode.observations),
-            names(dataset.action_space, episode.actions),
-        )
-        parts = ([episode.id] * len(actions), states[:-1], actions, episode.rewards.tolist(), states[1:])
-        for column, part in zip(columns.values(), (*parts, episode.terminations.tolist()), strict=True):
-            column += part
-    return pd.DataFrame(columns)
-
-
-def _source(log: Any) -> Any:
-    """A Minari dataset as a DataFrame, whether it is given itself, by its folder or as "minari:ID"."""
-    by_id = isinstance(log, str) and log.startswith("minari:")
-    if by_id or (isinstance(log, str | os.PathLike) and Path(log).is_dir()):
-        if not (by_id or any(Path(log, inner, "metadata.json").is_file() for inner in ("", "data"))):
-            raise InputError(f"{log} is a folder, and holds no Minari dataset. Give a CSV file.")
-        require_extra("minari", "minari", "h5py")
-        import minari
-
-        if by_id:
-            log = minari.load_dataset(log.removeprefix("minari:"))
-        else:
-            log = minari.MinariDataset(Path(log, "data") if Path(log, "data").is_dir() else Path(log))
-    return _minari_frame(log) if hasattr(log, "iterate_episodes") else log
+def _rank(values: np.ndarray) -> np.ndarray:
+    return pd.factorize(values, sort=True)[0]
 
 
 def _warn_of_lookalikes(kind: str, names: list[Any]) -> None:
@@ -94,54 +93,55 @@ def _warn_of_lookalikes(kind: str, names: list[Any]) -> None:
                 return
 
 
-def _check_steps(sheet: Sheet, order: np.ndarray, step: np.ndarray) -> None:
-    """A `step` column must give each row's place in its episode, counted from 0 or, throughout, from 1."""
-    written = sheet.numbers("step", MAX_ROWS)[order]
-    expected = step + int(written.min() == 1)
-    if (wrong := written != expected).any():
-        at = wrong.argmax()
-        raise sheet.error(
-            order[at],
-            f"`step` is {written[at]:.9g}, but this row is step {expected[at]} of its episode. Give each episode's "
-            "rows in order from its first step. If the column counts something else, rename it.",
-        )
+def _coded(*columns: pd.Series) -> tuple[list[Any], list[np.ndarray]]:
+    """The sorted names in some columns, and each column as places among them. A missing name is -1."""
+    found = [numbered(column) for column in columns]
+    names = sorted_names(dict.fromkeys(name for _, own in found for name in own))
+    places = {name: place for place, name in enumerate(names)}
+    return names, [np.array([*map(places.get, own), -1], np.int32)[codes] for codes, own in found]
 
 
-def read_log(source: Any, horizon: int, reward_range: tuple[float, float]) -> Log:
-    """Read a CSV file, a DataFrame or a Minari dataset."""
-    sheet = Sheet(_source(source), COLUMNS, ("step",))
-    frame = sheet.frame
-    terminated, reward = sheet.flags("terminated"), sheet.numbers("reward", max(map(abs, reward_range)))
-    (episode, episodes), (action, actions) = numbered(frame["episode"]), numbered(frame["action"])
-    (state, states), (reached, later) = numbered(frame["state"]), numbered(frame["next_state"])
-    places = {name: place for place, name in enumerate(states)}
-    reached = np.array([*(places.setdefault(name, len(places)) for name in later), -1], np.int32)[reached]
-    # Where an episode ends, logs often leave the next state out. Nothing depends on it.
-    reached, states = np.where((reached < 0) & terminated, state, reached), list(places)
-    for name, codes in (("episode", episode), ("state", state), ("action", action), ("next_state", reached)):
+def read_log(
+    source: Any,
+    horizon: int,
+    reward_range: tuple[float, float],
+    columns: Mapping[str, Any] | None = None,
+    listed_actions: Collection[Any] = (),
+) -> Log:
+    """Read a file, a DataFrame or a Minari dataset."""
+    optional = ("episode", "step", "next_state", *ENDINGS)
+    sheet = Sheet(from_minari(source), ("state", "action", "reward"), optional, columns)
+    frame, reward = sheet.frame, sheet.numbers("reward", max(map(abs, reward_range)))
+    actions, (action,) = _coded(frame["action"])
+    states, (state, *logged) = _coded(*(frame[name] for name in ("state", "next_state") if name in frame))
+    reached = logged[0] if logged else np.full(len(state), -1, np.int32)
+    for name, codes in (("state", state), ("action", action)):
         sheet.refuse_cell(codes < 0, name, "Fill it in. Don't drop the row, which would break its episode.")
-
+    if _R_MISSING in actions and _R_MISSING not in listed_actions:
+        fix = "That is how R writes a missing value. Fill it in or, if it is an action's name, list it in `actions`."
+        sheet.refuse_cell(action == actions.index(_R_MISSING), "action", fix)
     _warn_of_lookalikes("states", states)
     _warn_of_lookalikes("actions", actions)
 
-    order = np.argsort(episode, kind="stable")
-    columns = (column[order] for column in (episode, state, action, reward, reached, terminated))
-    episode, state, action, reward, reached, terminated = columns
-    step = np.arange(len(order)) - np.searchsorted(episode, np.arange(len(episodes)))[episode]
-    if "step" in frame:
-        _check_steps(sheet, order, step)
-    going_on = step[1:] > 0
-    after_end, jumps = going_on & terminated[:-1], going_on & (state[1:] != reached[:-1])
-    if (broken := after_end | jumps | (step[1:] >= horizon)).any():
-        at = int(broken.argmax())
-        if after_end[at]:
-            problem = f"goes on after it terminated in row {sheet.row(order[at])}. Give each episode an id of its own"
-        elif jumps[at]:
-            problem = (
-                f"is in state {states[state[at + 1]]!r}, but row {sheet.row(order[at])} led to "
-                f"{states[reached[at]]!r}. Give all of an episode's rows, once each and in order"
-            )
-        else:
-            problem = f"is longer than `horizon`, {horizon} steps. Raise that, or cut every episode to that length"
-        raise sheet.error(order[at + 1], f"episode {episodes[episode[at]]!r} {problem}.")
-    return Log(sheet, order, episode, step, state, action, reward, reached, terminated, states, actions)
+    missing = reached < 0
+    if _R_MISSING in states:
+        missing |= reached == states.index(_R_MISSING)
+    found = find_episodes(sheet, np.append(False, (state[1:] != reached[:-1]) & ~missing[:-1]), horizon)
+    state, action, reward, reached, missing = (one[found.position] for one in (state, action, reward, reached, missing))
+    check_unbroken(sheet, found, state, reached, states, horizon)
+    reached = np.where(found.last, np.where(missing, -1, reached), np.roll(state, -1))
+    final, exact = found.terminated | (found.step == horizon - 1), (reached >= 0) & ~found.doubtful
+    return Log(
+        sheet,
+        states,
+        actions,
+        found.position,
+        found.step,
+        state,
+        action,
+        reward,
+        reached,
+        final,
+        found.terminated,
+        exact,
+    )

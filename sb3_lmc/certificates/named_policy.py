@@ -12,9 +12,9 @@ import pandas as pd
 from sb3_lmc.certificates.names import as_cell, from_cell, name_of, numbered
 from sb3_lmc.certificates.sheets import Sheet
 from sb3_lmc.common.checks import InputError, integer
-from sb3_lmc.mdp.outcomes import ROW_SUM_TOLERANCE, check_size
+from sb3_lmc.mdp.outcomes import ROW_SUM_TOLERANCE
 from sb3_lmc.persistence.files import atomic_write, check_format
-from sb3_lmc.tabular.base import MAX_CELLS
+from sb3_lmc.tabular.base import MAX_CELLS, check_tables
 
 OTHER = "(any other)"
 TABLE_FORMAT = 1
@@ -42,6 +42,13 @@ class NamedPolicy:
     def _place(self, state: Any) -> int:
         return self._places.get(state, self._places.get(OTHER, -1))
 
+    def places(self, states: Sequence[Any]) -> np.ndarray:
+        """The row of `probabilities` for each of some states, or -1 where the policy has none.
+
+        :param states: Their names.
+        """
+        return np.array([self._place(one) for one in states])
+
     def action(self, step: int, state: Any) -> Any:
         """The action to take. It is an error if the policy is random or left open there.
 
@@ -66,7 +73,7 @@ class NamedPolicy:
         horizon, layers = len(needed), len(self.probabilities)
         if layers not in (1, horizon):
             raise InputError(f"The policy has {layers} steps, and the horizon is {horizon}. Make them the same.")
-        columns, places = {name: at for at, name in enumerate(actions)}, np.array([self._place(one) for one in states])
+        columns, places = {name: at for at, name in enumerate(actions)}, self.places(states)
         result = np.zeros((horizon, len(states), len(actions)))
         for own, name in enumerate(self.actions):
             odds = self.probabilities[:, places, own] * (places >= 0)
@@ -110,7 +117,8 @@ class NamedPolicy:
     def read(cls, source: Any) -> Self:
         """Read a policy from a table.
 
-        :param source: A CSV file or a DataFrame of `state` and `action`, and optionally `step` and `probability`.
+        :param source: A CSV or Parquet file, or a DataFrame, of `state` and `action`, and optionally `step` and
+            `probability`.
         """
         sheet = Sheet(source, ("state", "action"), ("step", "probability", "format_version"))
         frame = sheet.frame
@@ -128,13 +136,13 @@ class NamedPolicy:
             odds = sheet.numbers("probability", 1)
             sheet.refuse_cell((odds < 0) | (odds > 1), "probability", "It must be from 0 to 1.")
         shape = (int(step.max()) + 1, len(states), len(actions))
-        check_size(*shape, MAX_CELLS)
+        check_tables(*shape)
         table, steps = np.zeros(shape), step.astype(int)
         np.add.at(table, (steps, state, action), odds)
         totals = table.sum(axis=2)[steps, state]
         fix = "Give it one action at each step, or probabilities that sum to 1."
         sheet.refuse_cell(abs(totals - 1) > ROW_SUM_TOLERANCE, "state", fix)
-        if not isinstance(source, pd.DataFrame):
+        if sheet.is_text:
             states, actions = list(map(from_cell, states)), list(map(from_cell, actions))
         return cls(states, actions, table / np.maximum(table.sum(axis=2, keepdims=True), 0.5))
 
@@ -142,7 +150,7 @@ class NamedPolicy:
 def as_named(policy: Any) -> NamedPolicy | None:
     """A policy that is given by names: a `NamedPolicy`, a table's path, a DataFrame or a {state: action} dict."""
     if isinstance(policy, Mapping):
-        policy = pd.DataFrame({"state": list(map(name_of, policy)), "action": list(map(name_of, policy.values()))})
+        policy = pd.DataFrame({"state": list(policy), "action": list(policy.values())}, dtype=object)
     if isinstance(policy, str | os.PathLike | pd.DataFrame):
         return NamedPolicy.read(policy)
     return policy if isinstance(policy, NamedPolicy) else None

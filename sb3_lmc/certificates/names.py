@@ -1,7 +1,10 @@
 """The names of states and actions, which must match however they were typed or stored."""
 
+import ast
+import contextlib
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -31,6 +34,11 @@ def name_of(value: Any) -> Any:
             return float(text)
         if _TUPLE.fullmatch(text):
             return tuple(map(int, re.findall(r"-?[0-9]+", text)))
+        if text.startswith("("):
+            # A nested name, such as a MiniGrid observation's, as `NamedPolicy.to_csv` wrote it.
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                if isinstance(parts := ast.literal_eval(text), tuple):
+                    return name_of(parts)
         return {"": None, "nan": None, "true": True, "false": False}.get(text.lower(), text)
     if isinstance(value, float):
         return None if math.isnan(value) else int(value) if value.is_integer() else value
@@ -39,6 +47,11 @@ def name_of(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(name_of, value))
     return value if isinstance(value, int) else None if pd.isna(value) else str(value)
+
+
+def sorted_names(names: Iterable[Any]) -> list[Any]:
+    """Names in an order that doesn't depend on where they appeared: numbers by size, and the rest by their text."""
+    return sorted(names, key=lambda name: (0, name) if isinstance(name, int | float) else (1, repr(name)))
 
 
 def read_names(kind: str, given: Any) -> list[Any]:
@@ -52,10 +65,14 @@ def read_names(kind: str, given: Any) -> list[Any]:
 
 
 def numbered(column: pd.Series) -> tuple[np.ndarray, list[Any]]:
-    """A column as numbers, in the order of first appearance, and their names. A missing name is -1."""
-    if column.dtype == object and len(column) and isinstance(column.iloc[0], list | dict | np.ndarray):
-        column = column.map(name_of)
-    codes, spellings = pd.factorize(column)
+    """A column as numbers, and their names. A missing name is -1."""
+    try:
+        codes, spellings = pd.factorize(column)
+    except TypeError:
+        # Lists, arrays and dicts can't be hashed, so each object among them is named by itself.
+        cells = column.to_numpy()
+        _, firsts, codes = np.unique(list(map(id, cells)), return_index=True, return_inverse=True)
+        spellings = cells[firsts]
     places: dict[Any, int] = {}
     names = map(name_of, spellings.tolist())
     merged = [-1 if name is None else places.setdefault(name, len(places)) for name in names]

@@ -2,20 +2,19 @@
 
 import contextlib
 import copy
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_lmc.certificates.tabulating import check_spaces, tabulate, takes_masks
+from sb3_lmc.certificates.normalization import normalizer_of
+from sb3_lmc.certificates.tabulating import tabulate, takes_masks
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.episodic.stepping import Stepper, finite_states
-from sb3_lmc.mdp.outcomes import check_size
-from sb3_lmc.tabular.base import MAX_CELLS
-from sb3_lmc.tabular.wrapping import vector_changers
+from sb3_lmc.tabular.base import check_tables
+from sb3_lmc.tabular.wrappers import vector_changers
 
 
 class Player:
@@ -30,7 +29,7 @@ class Player:
 
     @contextlib.contextmanager
     def seeded(self, rng: np.random.Generator) -> Iterator[None]:
-        """While this lasts, the policy's own luck comes from `rng`."""
+        """While this lasts, the policy's own randomness comes from `rng`."""
         yield
 
 
@@ -44,7 +43,7 @@ class TablePlayer(Player):
                 f"The policy is a {type(policy).__name__}, and a table needs finite states, actions and steps. "
                 "Give an SB3 model, or a function of the observation."
             )
-        check_size(horizon, index.n_states, int(env.action_space.n), MAX_CELLS)
+        check_tables(horizon, index.n_states, int(env.action_space.n))
         cuts = tabulate(policy, index, env.action_space, horizon).cumsum(axis=2)
         self._cuts, self._state_of = cuts / cuts[..., -1:], index.state_of
         self._first, self._rng = env.action_space.start, rng
@@ -58,7 +57,6 @@ class ModelPlayer(Player):
     """Anything with SB3's `predict`. Its `state` is carried, and it is given masks if it takes them."""
 
     def __init__(self, policy: Any, env: VecEnv, deterministic: bool) -> None:
-        check_spaces(policy, env)
         self._policy, self._deterministic = policy, deterministic
         self._masked = takes_masks(policy) and env.has_attr("action_masks")
         self._memory: dict[int, Any] = {}
@@ -102,7 +100,7 @@ class Renormalised(Player):
 
     def __init__(self, player: Player, env: VecEnv, statistics: VecNormalize | None) -> None:
         self._player, self._statistics, self._view = player, statistics, Stepper(env)
-        self._undone = _normaliser_of(env)
+        self._undone = normalizer_of(env)
         if self._undone and (outer := vector_changers(env)[0]) != type(self._undone).__name__:
             raise InputError(
                 f"A policy needs other observations than the env's VecNormalize gives, but {outer} is around that. "
@@ -118,34 +116,6 @@ class Renormalised(Player):
         return self._player.seeded(rng)
 
 
-def _normaliser_of(env: VecEnv) -> VecNormalize | None:
-    found = unwrap_vec_normalize(env)
-    return found if found and found.norm_obs else None
-
-
-def statistics_for(policy: Any, env: VecEnv, given: Any, name: str, alone: bool) -> VecNormalize | None:
-    """What normalises a policy's observations, given the argument called `name`.
-
-    :param alone: There is no other policy that the env's VecNormalize could be meant for.
-    """
-    shared, own = _normaliser_of(env), getattr(policy, "_vec_normalize_env", None)
-    if isinstance(given, VecNormalize):
-        return given
-    if given is False or (given is True and shared):
-        return shared if given else None
-    if given is not None:
-        raise InputError(f"`{name}` must be a VecNormalize, False, or True if the env has one, not {given!r}.")
-    if alone or own or not shared:
-        return (shared or own) if alone else own
-    is_model = hasattr(policy, "predict")
-    warnings.warn(
-        f"The env normalises its observations, and one policy doesn't say whether it needs that. It is given "
-        f"{'normalised' if is_model else 'raw'} ones. To choose, set `{name}` to True, False or its VecNormalize.",
-        stacklevel=4,
-    )
-    return shared if is_model else None
-
-
 def player_for(
     policy: Any,
     env: VecEnv,
@@ -159,4 +129,4 @@ def player_for(
         player: Player = ModelPlayer(policy, env, deterministic)
     else:
         player = Player(policy) if callable(policy) else TablePlayer(policy, env, horizon, rng)
-    return player if statistics is _normaliser_of(env) else Renormalised(player, env, statistics)
+    return player if statistics is normalizer_of(env) else Renormalised(player, env, statistics)

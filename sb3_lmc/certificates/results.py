@@ -11,7 +11,7 @@ import numpy as np
 from sb3_lmc.certificates.named_policy import NamedPolicy
 from sb3_lmc.persistence.files import atomic_write
 
-CERTIFICATE_FORMAT = 1
+CERTIFICATE_FORMAT = 2
 
 
 def rounded(value: float, up: bool, digits: int = 6) -> str:
@@ -55,10 +55,55 @@ class Shortage(NamedTuple):
     share: float
 
 
+class Approximation(NamedTuple):
+    """An estimate of a policy's expected return. It is no guarantee: on thin data its interval can miss more often.
+
+    :param value: The estimate, corrected by cross-validation if the same log chose the policy.
+    :param low: The lower end of an interval that aims to hold the truth with probability 1 - delta.
+    :param high: Its upper end.
+    """
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        ends = f"{rounded(self.low, False, 4)} to {rounded(self.high, True, 4)}"
+        return f"As an estimate that is no guarantee, it is worth about {self.value:.4g} ({ends})."
+
+
+class LoggingValue(NamedTuple):
+    """With probability 1 - delta, the policy that wrote a log is worth `low` to `high`.
+
+    This needs only independent episodes, and no Markov states. Its delta is apart from that of the other bounds.
+
+    :param mean: The mean of the logged returns.
+    :param low: The least that its expected return can be. If it changed during the log, that of its average episode.
+    :param high: The most that it can be.
+    :param episodes: All the episodes of the log.
+    :param unfinished: Those that were cut short. The bounds allow for anything that they could still have earned.
+    """
+
+    mean: float
+    low: float
+    high: float
+    episodes: int
+    unfinished: int
+
+    def __str__(self) -> str:
+        cut = f", of which {self.unfinished:,} were cut short" * bool(self.unfinished)
+        return (
+            f"The logging policy is worth between {rounded(self.low, False, 4)} and {rounded(self.high, True, 4)}. "
+            f"It earned a mean of {self.mean:.4g} in {self.episodes:,} episodes{cut}."
+        )
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, _Result):
         return value.to_dict()
-    if isinstance(value, Improvement | Shortage):
+    if isinstance(value, Approximation):
+        return value._asdict() | {"guaranteed": False}
+    if isinstance(value, Improvement | Shortage | LoggingValue):
         return value._asdict()
     return [_plain(part) for part in value] if isinstance(value, tuple | list) else value
 
@@ -161,10 +206,10 @@ class _Verdict(_Result):
     at_least: float
     improvements: tuple[Improvement, ...]
 
-    def _gap_and_value(self, rival: str = "the best") -> str:
+    def _gap_and_value(self) -> str:
         gap = f"at least {rounded(self.at_least, False, 4)} and " if self.at_least else ""
         return (
-            f"is worth between {rounded(self.low, False)} and {rounded(self.high, True)}, and falls short of {rival} "
+            f"is worth between {rounded(self.low, False)} and {rounded(self.high, True)}, and falls short of the best "
             f"by {gap}at most {rounded(self.bound, True, 4)}"
         )
 
@@ -175,6 +220,8 @@ class GapCertificate(_Verdict):
 
     :param certified: Whether `bound` is at most `epsilon`.
     :param epsilon: The gap that was asked for.
+    :param estimate: The policy's return in the empirical model, which is no guarantee.
+    :param estimated_gap: Its gap to the best policy there.
     :param simulated: Whether the episodes were drawn from the env's model.
     :param env: The env's name, with any wrappers that may change it.
     :param episodes_needed: A rough estimate of how many more would decide it, if it is undecided.
@@ -185,6 +232,8 @@ class GapCertificate(_Verdict):
 
     certified: bool
     epsilon: float
+    estimate: float
+    estimated_gap: float
     simulated: bool
     env: str
     episodes_needed: int | None
@@ -204,21 +253,27 @@ class GapCertificate(_Verdict):
 class LogCertificate(_Verdict):
     """With probability 1 - `delta`, `policy` is worth `low` to `high`, and `at_least` to `bound` less than the best.
 
-    :param held_out: The first episodes, which named the states and actions. They are not counted among `episodes`.
-    :param uncounted_rows: Rows of the counted episodes whose state or action is not listed.
-    :param unlisted_actions: Actions in the log that aren't listed. A policy that takes them may be far better.
+    :param approximate: An estimate of the policy's value, with an interval that is far narrower and is no guarantee.
+    :param logging_value: Bounds on the value of the policy that wrote the log.
+    :param held_out: The random episodes that named the states. They are not counted among `episodes`.
+    :param uncounted_rows: Rows of the counted episodes whose state is not listed.
+    :param censored_rows: Last rows of episodes that may have gone on, from a state that the log doesn't show.
+    :param unlisted_actions: Actions in the log that `actions` lacks. They are counted like the others.
     :param shortages: The pairs that most need more data.
     :param estimated: The same for the policy that is best in the empirical model. It holds together with this one.
     :param policy: The policy that this is about, in the log's names.
     """
 
+    approximate: Approximation
+    logging_value: LoggingValue
     held_out: int
     uncounted_rows: int
+    censored_rows: int
     unlisted_actions: tuple[Any, ...]
     shortages: tuple[Shortage, ...]
     estimated: "LogCertificate | None"
     policy: NamedPolicy = dataclasses.field(repr=False, compare=False)
 
     def __str__(self) -> str:
-        rival = "the best" + f" that never takes {some_of(self.unlisted_actions)}" * bool(self.unlisted_actions)
-        return f"{self._opening}, the policy {self._gap_and_value(rival)}, from {self.episodes:,} logged episodes."
+        proved = f"{self._opening}, the policy {self._gap_and_value()}, from {self.episodes:,} logged episodes."
+        return f"{proved} {self.approximate}"

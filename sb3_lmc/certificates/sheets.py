@@ -1,20 +1,28 @@
-"""Reading a table from a DataFrame, or from a CSV file as programs and spreadsheets save it."""
+"""The named columns of a DataFrame, a CSV file or a Parquet file, with errors that name the row."""
 
 import csv
 import itertools
+import lzma
 import os
 import re
-from collections.abc import Sequence
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from gzip import BadGzipFile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sb3_lmc.common.checks import InputError
+from sb3_lmc.common.checks import InputError, known_names, require_extra
+from sb3_lmc.common.memory import require_memory
 
 MAX_ROWS = 20_000_000
-MAX_BYTES = 4 * 2**30
+PARQUET = (".parquet", ".pq")
+# The memory that certifying takes for each row once it is read, and that pandas takes for each cell while it reads.
+_BYTES_PER_ROW, _BYTES_PER_CELL = 250, 80
+_CELLS_AT_ONCE = 2_000_000
 # Lines that may stand above the header, such as a title.
 _MAX_PREAMBLE = 50
 _FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), 1) | dict.fromkeys(
@@ -22,43 +30,52 @@ _FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), 1) | dict.fromkeys
 )
 # A number whose one mark could be a decimal mark or could part the thousands.
 _TWO_WAYS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_AS_TEXT: dict[str, Any] = {"header": None, "dtype": object, "na_filter": False, "skip_blank_lines": False}
 
 
 def _heading(text: Any) -> str:
-    return re.sub(r"[\s_-]", "", str(text)).lower()
+    return re.sub(r'[\s_"-]', "", str(text)).lower()
 
 
-def check_rows(rows: int, label: str) -> None:
-    """Refuse a table that is too long."""
+def check_rows(rows: int, label: str, cells_to_read: int = 0) -> None:
+    """Refuse a table that is over the limit, or too long for the free memory."""
+    fix = "Give fewer episodes, chosen at random"
     if rows > MAX_ROWS:
-        raise InputError(f"{label} goes on past row {MAX_ROWS:,}, which is the limit. Give its first episodes only.")
+        raise InputError(f"{label} goes on past row {MAX_ROWS:,}, which is the limit. {fix}.")
+    needed = rows * _BYTES_PER_ROW + cells_to_read * _BYTES_PER_CELL
+    require_memory(needed, f"{label}, with {rows:,} rows or more,", fix)
 
 
 class Sheet:
     """The named columns of a table, without its empty rows. Errors name the row as the user's own tools would.
 
-    :param source: A DataFrame, or the path of a UTF-8 file with commas, semicolons, tabs or bars between its cells.
+    :param source: A DataFrame, or the path of a Parquet file or of a CSV file, which may be compressed.
+    :param columns: The table's own name for some of the columns, or None for one that is not to be read.
     """
 
-    def __init__(self, source: Any, required: Sequence[str], optional: Sequence[str] = ()) -> None:
-        self._required, self._optional, self._separator = required, optional, ","
-        if isinstance(source, pd.DataFrame):
-            self.label = "The table"
-            check_rows(len(source), self.label)
-            indexes = [name for name in source.index.names if name is not None and name not in source.columns]
-            source = source.reset_index(indexes) if indexes else source
-            frame = pd.DataFrame({name: source.iloc[:, at].array for name, at in self._find(source.columns).items()})
-        elif isinstance(source, str | os.PathLike):
-            self.label = str(source)
-            try:
-                frame = self._read(Path(source))
-            except UnicodeDecodeError as error:
-                raise InputError(f'{source} is not UTF-8 text. Save it as "CSV UTF-8".') from error
-            except (pd.errors.ParserError, csv.Error) as error:
-                cause = str(error).strip().rpartition("error: ")[2]
-                raise InputError(f"{source} is not a table: {cause}. Quote any cell that holds a separator.") from error
+    def __init__(
+        self,
+        source: Any,
+        required: Sequence[str],
+        optional: Sequence[str] = (),
+        columns: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(given := {} if columns is None else columns, Mapping):
+            raise InputError(f'`columns` must be a dict such as {{"state": "my_name"}}, not {columns!r}.')
+        known_names("key of `columns`, which goes from our name to yours:", given, (*required, *optional))
+        taken = {_heading(name) for name in given.values() if name is not None}
+        self._names = {name: name for name in (*required, *optional) if _heading(name) not in taken}
+        self._names = {ours: name for ours, name in (self._names | dict(given)).items() if name is not None}
+        self._required = [*required, *(name for name in given if given[name] is not None)]
+        self._separator, self.label = ",", str(source) if isinstance(source, str | os.PathLike) else "The table"
+        # A CSV file has no types, so its cells are all text.
+        self.is_text = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() not in PARQUET
+        if isinstance(source, str | os.PathLike):
+            frame = self._read_csv(Path(source)) if self.is_text else self._select(self._read_parquet(Path(source)))
+        elif isinstance(source, pd.DataFrame):
+            frame = self._select(source)
         else:
-            raise InputError(f"Give a CSV file's path or a DataFrame, not a {type(source).__name__}.")
+            raise InputError(f"Give a file's path or a DataFrame, not a {type(source).__name__}.")
         empty = np.ones(len(frame), bool)
         for name in frame:
             rest = frame[name][empty]
@@ -70,46 +87,74 @@ class Sheet:
     def _find(self, header: Any) -> dict[str, int]:
         """The place of each column in a header."""
         headings, places = [_heading(text) for text in header], {}
-        for name in (*self._required, *self._optional):
+        for ours, name in self._names.items():
             if (count := headings.count(_heading(name))) > 1:
                 raise InputError(f"{self.label} has {count} columns named `{name}`. Remove or rename all but one.")
             if count:
-                places[name] = headings.index(_heading(name))
-            elif name in self._required:
-                raise InputError(
-                    f"{self.label} has no column `{name}`: its header is {', '.join(map(str, header))[:200]!r}. "
-                    f"Add or rename one. The columns must include {', '.join(self._required)}."
-                )
+                places[ours] = headings.index(_heading(name))
+        for ours in (one for one in self._required if one not in places):
+            fix = "Rename one, or name it in `columns`" if "reward" in self._required else "Add or rename one"
+            raise InputError(
+                f"{self.label} has no column `{self._names.get(ours, ours)}`: its header is "
+                f"{', '.join(map(str, header))[:200]!r}. {fix}."
+            )
         return places
 
-    def _read(self, path: Path) -> pd.DataFrame:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is over the limit of {MAX_BYTES >> 30} GB. Give its first episodes only.")
-        with path.open("rb") as raw:
-            check_rows(sum(block.count(b"\n") for block in iter(lambda: raw.read(2**22), b"")) - 1, self.label)
-        wanted = set(map(_heading, self._required))
-        with path.open(encoding="utf-8-sig") as file:
-            lines = [file.readline(10**5) for _ in range(_MAX_PREAMBLE)]
-            splits = (
-                (above, mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True), []))
-                for (above, line), mark in itertools.product(enumerate(lines), ",;\t|")
+    def _select(self, table: pd.DataFrame) -> pd.DataFrame:
+        check_rows(len(table), self.label)
+        indexes = [name for name in table.index.names if name is not None and name not in table.columns]
+        table = table.reset_index(indexes) if indexes else table
+        return pd.DataFrame({name: table.iloc[:, at].array for name, at in self._find(table.columns).items()})
+
+    def _read_parquet(self, path: Path) -> pd.DataFrame:
+        require_extra("parquet", "pyarrow")
+        import pyarrow.dataset
+
+        try:
+            stored = pyarrow.dataset.dataset(path, partitioning="hive")
+            names, rows = (
+                [stored.schema.names[at] for at in self._find(stored.schema.names).values()],
+                stored.count_rows(),
             )
-            above, self._separator, header = max(splits, key=lambda one: len(wanted & set(map(_heading, one[2]))))
-            places = self._find(header)
-            file.seek(0)
-            # The header is read as a row, so that it sets the number of cells. Every cell is read as text.
-            frame = pd.read_csv(
-                file,
-                sep=self._separator,
-                header=None,
-                skiprows=above,
-                dtype=object,
-                na_filter=False,
-                skip_blank_lines=False,
-                skipinitialspace=True,
-            )
-        frame.index += above + 1
-        return frame.iloc[1:, list(places.values())].set_axis(list(places), axis=1)
+            check_rows(rows, self.label, rows)
+            return pd.read_parquet(path, columns=list(dict.fromkeys(names)))
+        except pyarrow.ArrowInvalid as error:
+            raise InputError(f"{path} is not a whole Parquet file. Write it again.") from error
+
+    def _read_csv(self, path: Path) -> pd.DataFrame:
+        try:
+            above, header = self._header(path)
+            places, parts, rows = self._find(header), [], -1
+            # The header is read as a row, so that it sets the number of cells.
+            layout = {"sep": self._separator, "skiprows": above, "skipinitialspace": True, **_AS_TEXT}
+            with pd.read_csv(path, chunksize=1 + _CELLS_AT_ONCE // len(header), **layout) as chunks:
+                for chunk in chunks:
+                    parts.append(chunk.iloc[:, list(places.values())].copy())
+                    check_rows(rows := rows + len(chunk), self.label, chunk.size)
+        except UnicodeDecodeError as error:
+            raise InputError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
+        except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
+            cause = str(error).strip().rpartition("error: ")[2]
+            raise InputError(f"{path} is not a table: {cause}. Quote any cell that holds a separator.") from error
+        except (BadGzipFile, EOFError, zlib.error, zipfile.BadZipFile, lzma.LZMAError) as error:
+            raise InputError(f"{path} can't be decompressed ({error}). Check its suffix, or copy it again.") from error
+        frame = pd.concat(parts).iloc[1:].set_axis(list(places), axis=1)
+        return frame.set_axis(frame.index + above + 1)
+
+    def _header(self, path: Path) -> tuple[int, list[str]]:
+        """The line that names most of the columns, under any separator, and its cells."""
+        whole_lines = {"sep": "\x1f", "names": [0], "quoting": csv.QUOTE_NONE, **_AS_TEXT}
+        lines, wanted = (
+            pd.read_csv(path, nrows=_MAX_PREAMBLE, **whole_lines)[0],
+            set(map(_heading, self._names.values())),
+        )
+        above, self._separator = max(
+            itertools.product(lines.index, ",;\t|"),
+            key=lambda one: len(wanted.intersection(map(_heading, lines[one[0]].split(one[1])))),
+            default=(0, ","),
+        )
+        first = pd.read_csv(path, sep=self._separator, skiprows=above, nrows=1, skipinitialspace=True, **_AS_TEXT)
+        return above, first.iloc[0].tolist()
 
     def row(self, position: Any) -> int:
         """A file's row counts from 1, header included. A DataFrame's is its position, from 0."""

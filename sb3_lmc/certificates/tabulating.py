@@ -1,7 +1,6 @@
 """Turning whatever a user calls a policy into a table over a finite problem's steps, states and actions."""
 
 import inspect
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from sb3_lmc.certificates.function_checks import CALLS, NOT_A_TABLE, steady_answers
 from sb3_lmc.certificates.named_policy import as_named
 from sb3_lmc.certificates.names import name_of
 from sb3_lmc.common.checks import InputError, flag
@@ -16,14 +16,18 @@ from sb3_lmc.episodic.policy import EpisodicPolicy
 from sb3_lmc.episodic.states import StateIndex
 from sb3_lmc.mdp.outcomes import read_policy
 
-_ELSEWHERE = "so it can't be written as a table of steps and states. `certify_value` takes any policy."
-# Calls that must agree, so that rare randomness shows even on a few states.
-_CALLS = 500
-
 
 def takes_masks(policy: Any) -> bool:
     """Whether a model's `predict` should be given the env's action masks."""
     return "action_masks" in inspect.signature(policy.predict).parameters and getattr(policy, "use_action_masks", True)
+
+
+def is_hand_written(policy: Any) -> bool:
+    """Whether a policy is a function, or an object with a `predict`, whose code is the user's own."""
+    if not hasattr(policy, "predict"):
+        return callable(policy)
+    home = getattr(policy.predict, "__module__", None) or ""
+    return not home.startswith(("stable_baselines3.", "sb3_contrib.", "sb3_lmc."))
 
 
 def check_deterministic(deterministic: Any, *policies: Any) -> bool:
@@ -51,21 +55,13 @@ def check_spaces(policy: Any, env: Any) -> None:
             raise InputError(" ".join(text.split()))
 
 
-def steady_answers(ask: Callable[[Any], Any], questions: Sequence[Any]) -> list[Any]:
-    """The name of `ask`'s answer to each question. It is asked in several orders, and must always answer alike."""
-    answers, rng = [name_of(ask(one)) for one in questions], np.random.default_rng(0)
-    for _ in range(1 + _CALLS // len(questions)):
-        for place in rng.permutation(len(questions)).tolist():
-            if name_of(ask(questions[place])) != answers[place]:
-                raise InputError(
-                    f"The policy gave two actions for {questions[place]!r}. It has memory or randomness, {_ELSEWHERE} "
-                    "If you know its probabilities, give those."
-                )
-    return answers
+def tabulate(
+    policy: Any, index: StateIndex, action_space: Any, horizon: int, deterministic: bool = True, statistics: Any = None
+) -> np.ndarray:
+    """The (H,S,A) probabilities of a table, a function of the observation, or an SB3 model or policy.
 
-
-def tabulate(policy: Any, index: StateIndex, action_space: Any, horizon: int, deterministic: bool = True) -> np.ndarray:
-    """The (H,S,A) probabilities of a table, a function of the observation, or an SB3 model or policy."""
+    :param statistics: The VecNormalize that a function or a model sees its observations through.
+    """
     first, n_actions = int(action_space.start), int(action_space.n)
     actions, shape = range(first, first + n_actions), (horizon, index.n_states, n_actions)
     named = as_named(policy)
@@ -75,14 +71,14 @@ def tabulate(policy: Any, index: StateIndex, action_space: Any, horizon: int, de
     observations = [index.observation_of(state) for state in range(index.n_states)]
     if named is not None:
         return named.over([name_of(one) for one in observations], actions, np.ones(shape[:2], bool))
+    if statistics:
+        observations = [statistics.normalize_obs(one) for one in observations]
     if not hasattr(policy, "predict"):
-        return _one_hot(steady_answers(policy, observations), actions, shape)
+        return _one_hot(steady_answers(policy, observations, policy), actions, shape)
 
     inner = getattr(policy, "policy", policy)
-    if normaliser := getattr(policy, "_vec_normalize_env", None):
-        observations = [normaliser.normalize_obs(one) for one in observations]
     if isinstance(inner, EpisodicPolicy):
-        space = spaces.Box(-np.inf, np.inf, index.space.shape) if normaliser and normaliser.norm_obs else index.space
+        space = spaces.Box(-np.inf, np.inf, index.space.shape) if statistics and statistics.norm_obs else index.space
         return _one_hot(_by_step(policy, space, observations, horizon, deterministic), actions, shape)
 
     def ask(observation: Any) -> Any:
@@ -90,15 +86,15 @@ def tabulate(policy: Any, index: StateIndex, action_space: Any, horizon: int, de
         if memory is not None:
             greedy = " To judge it as plainly greedy on Q, give a function that returns only `predict`'s action."
             raise InputError(
-                f"The policy carries a `state` from step to step, {_ELSEWHERE}{greedy * hasattr(policy, 'q_values')}"
+                f"The policy carries a `state` from step to step, {NOT_A_TABLE}{greedy * hasattr(policy, 'q_values')}"
             )
         return action
 
-    greedy = steady_answers(ask, observations)
+    greedy = steady_answers(ask, observations, policy.predict if is_hand_written(policy) else None)
     if deterministic:
         return _one_hot(greedy, actions, shape)
     if not hasattr(inner, "get_distribution"):
-        raise InputError(f"The policy's probabilities with `deterministic=False` are unknown, {_ELSEWHERE}")
+        raise InputError(f"The policy's probabilities with `deterministic=False` are unknown, {NOT_A_TABLE}")
     with torch.no_grad():
         rows = [inner.get_distribution(inner.obs_to_tensor(one)[0]).distribution.probs for one in observations]
     odds = torch.cat(rows).double().cpu().numpy()
@@ -108,7 +104,7 @@ def tabulate(policy: Any, index: StateIndex, action_space: Any, horizon: int, de
 def _by_step(policy: Any, space: spaces.Space, observations: list[Any], horizon: int, deterministic: bool) -> Any:
     """The (H,S) actions of a `predict` whose `state` is the step. It is asked in several orders, and must agree."""
     count, rng = len(observations), np.random.default_rng(0)
-    tables = np.empty((2 + _CALLS // (horizon * count), horizon, count))
+    tables = np.empty((2 + CALLS // (horizon * count), horizon, count))
     for table in tables:
         order = rng.permutation(count)
         empty: Any = create_empty_array(space, count)
@@ -117,10 +113,10 @@ def _by_step(policy: Any, space: spaces.Space, observations: list[Any], horizon:
             steps = np.full(count, step)
             table[step, order], memory = policy.predict(batch, state=(steps.copy(),), deterministic=deterministic)
             if memory is None or len(memory) != 1 or not np.array_equal(memory[0], steps + 1):
-                raise InputError(f"The policy's `state` is not just the step, {_ELSEWHERE}")
+                raise InputError(f"The policy's `state` is not just the step, {NOT_A_TABLE}")
     if (tables != tables[0]).any():
         raise InputError(
-            f"The policy gave two actions at one step and state. It has memory or randomness, {_ELSEWHERE}"
+            f"The policy gave two actions at one step and state. It has memory or randomness, {NOT_A_TABLE}"
         )
     return tables[0]
 

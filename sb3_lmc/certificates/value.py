@@ -9,13 +9,14 @@ from stable_baselines3.common.vec_env import VecNormalize
 from tqdm import tqdm
 
 from sb3_lmc.certificates.episodes import Referee, vectorised
-from sb3_lmc.certificates.players import player_for, statistics_for
+from sb3_lmc.certificates.normalization import statistics_for
+from sb3_lmc.certificates.players import player_for
 from sb3_lmc.certificates.results import ValueCertificate
-from sb3_lmc.certificates.tabulating import check_deterministic
+from sb3_lmc.certificates.tabulating import check_deterministic, check_spaces
 from sb3_lmc.common.checks import InputError, integer, number
 from sb3_lmc.confidence.betting import MIN_WIDTH, BettingSequence
 from sb3_lmc.mdp.outcomes import read_range
-from sb3_lmc.tabular.origin import env_name
+from sb3_lmc.tabular.env_description import env_name
 
 # The default budgets: with a width or a threshold to stop at, and with neither.
 MAX_EPISODES, PLAIN_EPISODES = 100_000, 1000
@@ -51,10 +52,11 @@ def certify_value(
         undecided and the result is not `certified`.
     :param deterministic: Passed to a model's `predict`.
     :param max_episodes: By default 100,000, or 1,000 if there is neither a `width` nor a `threshold`.
-    :param seed: Fixes the episodes and the policy's luck.
+    :param seed: Fixes the episodes and the policy's random actions.
     :param horizon: Count only so many steps of each episode. An env with no time limit needs it.
     :param vec_normalize: The statistics that normalise the policy's observations: a VecNormalize, True for the env's,
-        or False for none. By default the env's, or else those that the model was trained with.
+        or False for none. By default a model gets those that it was trained with, and is refused if they
+        are not at hand. A function sees what the env shows.
     :param progress_bar: Show the progress and the bounds so far.
     """
     settings = (return_range, delta, width, threshold, deterministic, max_episodes, seed, horizon, progress_bar)
@@ -89,10 +91,10 @@ def certify_better(
     :param threshold: The lead to decide on. Without a `width` it is 0 by default, and `.above` says which is better.
     :param deterministic: Passed to each model's `predict`.
     :param max_episodes: The most pairs of episodes. By default 100,000.
-    :param seed: Fixes the episodes and both policies' luck.
+    :param seed: Fixes the episodes and both policies' random actions.
     :param horizon: Count only so many steps of each episode.
     :param vec_normalize: The statistics for `policy`: a VecNormalize, True for the env's, or False for none. By default
-        a model has those that it was trained with, or else the env's, and a function or a table sees raw observations.
+        a model gets those that it was trained with. If the env has a VecNormalize, a function needs this argument.
     :param other_vec_normalize: The same for `other`.
     :param progress_bar: Show the progress and the bounds so far.
     """
@@ -104,9 +106,9 @@ def certify_better(
 
 def _checked(returns: Iterator[float], least: float, greatest: float) -> Iterator[float]:
     # A return at the end of its range may pass it by the rounding of its rewards.
-    slack = 1e-6 * (greatest - least) + 1e-7 * max(-least, greatest)
+    rounding = 1e-6 * (greatest - least) + 1e-7 * max(-least, greatest)
     for episode, value in enumerate(returns, 1):
-        if not least - slack <= value <= greatest + slack:
+        if not least - rounding <= value <= greatest + rounding:
             fix = "Give a range that holds every possible return" if math.isfinite(value) else "Mend the env's rewards"
             raise InputError(
                 f"Episode {episode} returned {value:.9g}, outside `return_range` ({least:g}, {greatest:g}). {fix}."
@@ -143,10 +145,12 @@ def _certify(
     history, total, above, reached = [(0, least, least + span)], 0.0, None, False
     with vectorised(env, seed) as (envs, rng), contextlib.ExitStack() as stack:
         referee, name = Referee(envs, horizon), env_name(envs)
-        players, views = [], []
+        players, views, normalisable = [], [], False
         for who, policy, (word, given) in zip(("the", "the other"), policies, normalisers.items(), strict=False):
+            check_spaces(policy, envs)
             statistics = statistics_for(policy, envs, given, word, alone=not comparison)
             players.append(player_for(policy, envs, referee.horizon, deterministic, rng, statistics))
+            normalisable |= bool(statistics) or hasattr(policy, "num_timesteps")
             views.append(f"{who} policy sees {'normalised' if statistics else 'raw'} observations")
         for player in players:
             stack.enter_context(player.seeded(rng))
@@ -185,8 +189,8 @@ def _certify(
             "episodes are independent, and neither the env nor the policy changes between them",
             "these episodes played no part in choosing the policy",
             "every return is in [{:g}, {:g}]".format(*limits),
-            f"a return is the undiscounted sum of {rewards}" + (f", in {horizon:,} steps" if horizon else ""),
-            *(views if any("normalised" in view for view in views) else ()),
+            f"a return is the undiscounted sum of {rewards}" + (f", in {referee.horizon:,} steps" if horizon else ""),
+            *(views if normalisable else ()),
         ),
         episodes,
         *(low, high, mean, certified, width, threshold, above, comparison, name),

@@ -28,19 +28,22 @@ class Verdict:
         self.low = shift - known.span * evidence.from_start(-lower[0])
         self.high = shift + known.span * evidence.from_start(self._upper[0])
         self.bound = known.span * self.gaps.bound
-        # No floor at 0 in each state, so that the cautious table is itself better by this much.
+        # No floor at 0 in each state, so that the pessimistic table is itself better by this much.
         lead = -evidence.from_start(self._upper[0] - best.lower[0].max(axis=1))
         self.at_least = known.span * lead if lead > _ROUNDING else 0.0
 
-    def fields(self, state_name: Callable[[int], Any], actions: Sequence[Any]) -> dict[str, Any]:
-        """The figures that every result about a finite problem has."""
-        gains = self._own.lower.max(axis=2) - self._upper
+    def fields(self, state_name: Callable[[int], Any], actions: Sequence[Any], where: Any = True) -> dict[str, Any]:
+        """The figures that every result about a finite problem has.
+
+        :param where: (H,S) flags for the steps and states in which to look for improvements.
+        """
+        gains = (self._own.lower.max(axis=2) - self._upper) * where
         places = np.flatnonzero(gains > _ROUNDING)
         places = places[np.argsort(-gains.flat[places], kind="stable")[:MAX_IMPROVEMENTS]]
         span = self._evidence.known.span
         improvements = tuple(
             Improvement(
-                step, state_name(state), actions[self._own.cautious[step, state]], span * gains.item(step, state)
+                step, state_name(state), actions[self._own.pessimistic[step, state]], span * gains.item(step, state)
             )
             for step, state in (divmod(place, gains.shape[1]) for place in places.tolist())
         )

@@ -1,120 +1,134 @@
 """The forms of `sb3-lmc certify` that judge what the user brings: a policy or a log."""
 
 import argparse
-import pickle
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_lmc.certificates import certify_better, certify_gap, certify_log, certify_value
-from sb3_lmc.certificates.plots import plot_result
-from sb3_lmc.certificates.results import rounded, some_of
-from sb3_lmc.commands.env_options import finite_problem, make_env
-from sb3_lmc.commands.saved_policies import load_policy
+from sb3_lmc.certificates import LogCertificate, certify_better, certify_gap, certify_log, certify_value
+from sb3_lmc.certificates.plots import result_figure, save_figure
+from sb3_lmc.certificates.results import rounded
+from sb3_lmc.commands.certify_output import CERTIFICATE, Output
+from sb3_lmc.commands.env_options import finite_problem, given, make_env
+from sb3_lmc.commands.saved_policies import load_policy, load_statistics
 from sb3_lmc.common.checks import InputError, integer, number
 
 _SHOWN = 5
 
 
-def _report(result: Any, title: str, folder: Path) -> None:
-    result.to_json(folder / "certificate.json")
-    plot_result(result, title, folder / "bound.png")
+def _short(name: Any) -> str:
+    return text if len(text := ascii(name)) <= 60 else f"{text[:57]}..."
+
+
+def _report(result: Any, title: str, folder: Path, verdict: str = "", notes: list[str] | None = None) -> None:
+    """Save the certificate and its plot, and print it.
+
+    :param verdict: What to add to the result's own sentence.
+    :param notes: Lines to print before that sentence.
+    """
+    summary = f"{result} {verdict}".strip()
+    result.to_json(folder / CERTIFICATE)
+    save_figure(result_figure(result, title, summary), folder / "bound.png")
     print("Assumptions:", *(f"  - {line}" for line in result.assumptions), sep="\n")
     if improvements := getattr(result, "improvements", ())[:_SHOWN]:
         print("Proved improvements:")
-        for step, state, action, gain in improvements:
-            print(f"  - at step {step} in state {state!a}, action {action!a} gains at least {rounded(gain, False, 4)}")
+    for step, state, action, gain in improvements:
+        change = f"at step {step} in state {_short(state)}, action {_short(action)}"
+        print(f"  - {change} gains at least {rounded(gain, False, 4)}")
     if needed := getattr(result, "episodes_needed", None):
         print(f"Episodes still needed: roughly {needed:.2g}")
+    print(*notes or (), f"Saved the certificate and its plot in {folder}", summary, sep="\n")
 
 
-def _close(result: Any, folder: Path) -> None:
-    print(f"Saved the certificate and its plot in {folder}\n{result}")
-
-
-def _check_out(options: argparse.Namespace, new_folder: Callable[[], Path]) -> None:
-    """A folder that the user named is made before the run, so that a bad path costs no work."""
-    if options.out:
-        new_folder()
-
-
-def _statistics(path: str | None, env: VecEnv) -> VecNormalize | bool:
-    """A saved VecNormalize, or False for raw observations."""
-    try:
-        return False if path is None else VecNormalize.load(path, env)
-    except (pickle.UnpicklingError, EOFError, AttributeError, AssertionError, ValueError) as error:
-        cause = " ".join(str(error).split())
-        raise InputError(f"{path} is not a VecNormalize for this env ({cause}). Give the model's own.") from error
-
-
-def judge_value(options: argparse.Namespace, new_folder: Callable[[], Path]) -> int:
+def judge_value(options: argparse.Namespace) -> int:
     """Bound a policy's value, or its lead over another."""
     if options.against_algo and not options.against:
         raise InputError("--against-algo says what saved the policy of --against. Give that too.")
     if options.against_vec_normalize and not options.against:
         raise InputError("--against-vec-normalize is for the policy of --against. Give that too.")
-    horizon = None if options.horizon is None else integer("horizon", options.horizon, at_least=1)
+    output = Output(options.out, options.env_id, ["bound.png"])
     count = integer("--n-envs", options.n_envs or 1, at_least=1, at_most=1024)
-    env: VecEnv = DummyVecEnv([lambda: make_env(options.env_id, options.env_kwargs or {}, horizon)] * count)
-    policy = load_policy(options.model, options.algo)
-    settings = {name: getattr(options, name) for name in ("delta", "width", "threshold", "max_episodes", "seed")}
-    settings |= {"deterministic": not options.stochastic, "horizon": horizon, "progress_bar": sys.stderr.isatty()}
-    settings["vec_normalize"] = _statistics(options.vec_normalize, env)
-    _check_out(options, new_folder)
+    env: VecEnv = DummyVecEnv([lambda: make_env(options.env_id, options.env_kwargs or {})] * count)
+    policy, title = load_policy(options.model, options.algo), options.model
+    settings = given(options, "delta", "width", "threshold", "max_episodes", "seed", "horizon")
+    settings |= {"deterministic": not options.stochastic, "progress_bar": sys.stderr.isatty()}
+    settings["vec_normalize"] = load_statistics(options.vec_normalize, options.model, env)
     if options.against:
-        other = load_policy(options.against, options.against_algo)
-        settings["other_vec_normalize"] = _statistics(options.against_vec_normalize, env)
+        other, title = load_policy(options.against, options.against_algo), f"{title} against {options.against}"
+        settings["other_vec_normalize"] = load_statistics(options.against_vec_normalize, options.against, env)
+        output.prepare()
         result = certify_better(policy, other, env, options.return_range, **settings)
     else:
+        output.prepare()
         result = certify_value(policy, env, options.return_range, **settings)
-    _report(result, options.env_id, folder := new_folder())
-    _close(result, folder)
+    too_wide = result.width is not None and result.high - result.low > result.width and result.above is None
+    verdict = f"The width {result.width:g} was not reached." if too_wide else ""
+    _report(result, f"{title} in {options.env_id}", output.claim(), verdict)
     return 0 if result.certified and (result.threshold is None or result.above) else 1
 
 
-def judge_gap(options: argparse.Namespace, new_folder: Callable[[], Path]) -> int:
+def judge_gap(options: argparse.Namespace) -> int:
     """Bound a policy's gap to the best."""
+    output = Output(options.out, options.env_id, ["bound.png"])
     env, _, settings = finite_problem(options)
     policy = load_policy(options.model, options.algo)
-    settings |= {name: getattr(options, name) for name in ("epsilon", "delta", "max_episodes", "seed")}
-    _check_out(options, new_folder)
+    settings |= given(options, "epsilon", "delta", "max_episodes", "seed")
+    settings["vec_normalize"] = load_statistics(options.vec_normalize, options.model, env)
+    output.prepare()
     result = certify_gap(
         policy, env, deterministic=not options.stochastic, progress_bar=sys.stderr.isatty(), **settings
     )
-    _report(result, options.env_id, folder := new_folder())
-    _close(result, folder)
+    _report(result, f"{options.model} in {options.env_id}", output.claim())
     return 0 if result.certified else 1
 
 
-def judge_log(options: argparse.Namespace, new_folder: Callable[[], Path]) -> int:
+def _log_notes(result: LogCertificate) -> list[str]:
+    notes = []
+    if result.held_out:
+        notes.append(f"{result.held_out:,} random episodes named the states, and were not counted.")
+    if result.uncounted_rows:
+        notes.append(f"{result.uncounted_rows:,} rows have a state that is not listed, and were not counted.")
+    if result.censored_rows:
+        notes.append(
+            f"{result.censored_rows:,} episodes stop before --horizon where the log doesn't show what came next, which "
+            "widens the bounds. If they ended there, lower --horizon or mark them in a `terminated` column."
+        )
+    if result.shortages:
+        notes.append("More data would help most for:")
+    for state, action, visits, share in result.shortages[:_SHOWN]:
+        notes.append(f"  - action {_short(action)} in state {_short(state)}: {visits:,} rows, {share:.0%} of the bound")
+    notes.append(str(result.logging_value))
+    if result.estimated:
+        notes.append(f"estimated_policy.csv has the policy that looks best. {result.estimated}")
+        notes.append("policy.csv has the one with the best guaranteed return.")
+    return notes
+
+
+def judge_log(options: argparse.Namespace) -> int:
     """Bound what a log can vouch for."""
     if options.horizon is None or options.reward_range is None:
         raise InputError(
             "A log can't show how long an episode may be or what it may pay. Give --horizon and --reward-range."
         )
+    tables = ["policy.csv"] + ["estimated_policy.csv"] * (not options.model)
+    output = Output(options.out, Path(options.log).name.partition(".")[0], ["bound.png", *tables])
     epsilon = None if options.epsilon is None else number("epsilon", options.epsilon, above=0)
-    names = ("log", "horizon", "reward_range", "delta", "stationary", "reward_noise", "states", "actions")
+    settings = given(options, "log", "horizon", "reward_range", "return_range", "delta", "seed", "columns")
+    for kind, names in given(options, "states", "actions").items():
+        # As in Python, one number is how many there are.
+        settings[kind] = int(names[0]) if len(names) == 1 and names[0].isdecimal() else names
     policy = load_policy(options.model, options.algo) if options.model else None
-    result = certify_log(policy=policy, seed=options.seed or 0, **{name: getattr(options, name) for name in names})
-    _report(result, Path(options.log).name, folder := new_folder())
-    result.policy.to_csv(folder / "policy.csv")
-    if result.held_out:
-        print(f"The first {result.held_out:,} episodes named the states and actions, and were not counted.")
-    if result.uncounted_rows:
-        print(f"{result.uncounted_rows:,} rows have a state or an action that is not listed, and were not counted.")
-    if result.shortages:
-        print("More data would help most for:")
-    for state, action, visits, share in result.shortages[:_SHOWN]:
-        print(f"  - action {action!a} in state {state!a}: {visits:,} rows, {share:.0%} of the bound")
-    if result.estimated:
-        result.estimated.policy.to_csv(folder / "estimated_policy.csv")
-        print(f"estimated_policy.csv has the policy that looks best. {result.estimated}")
-        print("policy.csv has the one with the best guaranteed return.")
-    partial = epsilon is not None and result.unlisted_actions and options.actions is None
-    if partial:
-        print(f"--epsilon is undecided: {some_of(result.unlisted_actions)} may be better. List them all in --actions.")
-    _close(result, folder)
-    return 0 if epsilon is None or (result.bound <= epsilon and not partial) else 1
+    result = certify_log(policy=policy, stationary=options.stationary, reward_noise=options.reward_noise, **settings)
+    folder = output.claim()
+    for one, name in zip(filter(None, (result, result.estimated)), tables, strict=True):
+        one.policy.to_csv(folder / name)
+    verdict = ""
+    if epsilon is not None:
+        verdict = f"Whether it is within {epsilon:g} of optimal is undecided."
+        if result.bound <= epsilon or result.at_least > epsilon:
+            verdict = f"It is proved {'not ' * (result.bound > epsilon)}to be within {epsilon:g} of optimal."
+    title = f"{options.model or 'policy.csv, the policy with the best guaranteed return,'} on {Path(options.log).name}"
+    _report(result, title, folder, verdict, _log_notes(result))
+    return 0 if epsilon is None or result.bound <= epsilon else 1

@@ -11,11 +11,10 @@ from gymnasium.envs.registration import find_highest_version, get_env_id, parse_
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_lmc.common.checks import InputError, integer
-from sb3_lmc.episodic.stepping import episode_limit, finite_states
+from sb3_lmc.episodic.stepping import episode_limit, finite_states, is_ours
 from sb3_lmc.mdp import FiniteMDP
-from sb3_lmc.mdp.outcomes import check_size
-from sb3_lmc.tabular.base import MAX_CELLS
-from sb3_lmc.tabular.known_model import NoModelError, read_model
+from sb3_lmc.tabular.base import check_tables
+from sb3_lmc.tabular.known_model import NOT_VOUCHED_FOR, NoModelError, is_vouched_for, read_model
 from sb3_lmc.zoo.env_arguments import read_env_kwargs
 
 
@@ -29,14 +28,20 @@ def _registered(env_id: str) -> str:
     return get_env_id(namespace, name, find_highest_version(namespace, name) if version is None else version)
 
 
-def make_env(env_id: str, kwargs: dict[str, Any], horizon: int | None) -> gym.Env:
+def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of some options that the user gave. The rest are left to the defaults that they have in Python."""
+    return {name: value for name in names if (value := getattr(options, name)) is not None}
+
+
+def make_env(env_id: str, kwargs: dict[str, Any], horizon: int | None = None) -> gym.Env:
     """The env, with `horizon` in place of its own horizon or time limit where it has one to set."""
     try:
         registered = _registered(env_id)
         kwargs = read_env_kwargs(registered, kwargs)
         env = gym.make(registered, **kwargs)
         if horizon is not None:
-            takes_horizon = "horizon" in inspect.signature(type(env.unwrapped)).parameters
+            # In someone else's env, an argument named `horizon` may mean anything.
+            takes_horizon = is_ours(env.unwrapped) and "horizon" in inspect.signature(type(env.unwrapped)).parameters
             env.close()
             limits: dict[str, Any] = {"max_episode_steps": horizon, **({"horizon": horizon} if takes_horizon else {})}
             env = gym.make(registered, **limits | kwargs)
@@ -60,11 +65,14 @@ def finite_problem(options: argparse.Namespace) -> tuple[DummyVecEnv, FiniteMDP 
         )
     model, rejected = None, False
     if steps := horizon or episode_limit(env):
-        check_size(steps, index.n_states, int(getattr(env.action_space, "n", 1)), MAX_CELLS)
+        check_tables(steps, index.n_states, int(getattr(env.action_space, "n", 1)))
         try:
+            read_model(env, steps)
+            if not (options.simulate or is_vouched_for(env)):
+                raise NoModelError(NOT_VOUCHED_FOR.replace("`simulate`", "--simulate"))
             model = read_model(env, steps, tested=True)
         except NoModelError as error:
-            # A model that failed its test may not settle the assumptions either. With --simulate the agent objects.
+            # A model that isn't trusted may not settle the assumptions either. With --simulate the agent objects.
             if rejected := (env.has_attr("mdp") or env.has_attr("P")) and not options.simulate:
                 if options.reward_range is None and not options.reward_free:
                     raise InputError(f"Give --reward-range. It can't be looked up: {error}.") from error

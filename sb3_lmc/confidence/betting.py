@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from scipy.special import logsumexp
 
 from sb3_lmc.common.checks import InputError, number
 from sb3_lmc.jit.kernels import kernel
@@ -12,6 +13,8 @@ from sb3_lmc.mdp.outcomes import finite_array
 MIN_WIDTH = 1e-5
 # The most of its wealth that a bettor can lose on one sample.
 _RISK = 0.75
+# For a batch of samples: the shares of its wealth that each of several bettors stakes, and the grid of the samples.
+_FRACTIONS, _GRID = 0.99 / 3.0 ** np.arange(8), 10**6
 
 
 @kernel()
@@ -98,3 +101,18 @@ def betting_bounds(samples: Any, delta: float, width: float | None = None) -> tu
         sequence.add(sample)
         bounds[:, index] = sequence.interval
     return bounds[0], bounds[1]
+
+
+def lower_bound_on_mean(samples: np.ndarray, delta: float) -> float:
+    """A lower bound on the mean of a whole batch of independent samples in [0, 1], whatever their order.
+
+    Several bettors each stake a fixed share c of their wealth, which at the mean m ends as Π (1 - c + c x/m). Their
+    average reaches 1/δ with probability at most δ, also if m is only the average of the samples' own means.
+    """
+    values, counts = np.unique(np.floor(samples * _GRID) / _GRID, return_counts=True)
+    low, high, goal = 0.0, 1.0, math.log(len(_FRACTIONS) / delta)
+    for _ in range(24):
+        mean = (low + high) / 2
+        wealth = logsumexp(np.log1p(np.outer(_FRACTIONS, values / mean - 1)) @ counts)
+        low, high = (mean, high) if wealth >= goal else (low, mean)
+    return low

@@ -19,7 +19,7 @@ from tqdm import tqdm
 from sb3_lmc.common.checks import InputError, choice, integer, known_names
 from sb3_lmc.episodic.collector import Collector, Episode
 from sb3_lmc.episodic.states import StateIndex
-from sb3_lmc.episodic.stepping import Stepper, env_attribute, episode_limit, stepper_for
+from sb3_lmc.episodic.stepping import Stepper, env_attribute, episode_limit, stepper_for, time_limit
 from sb3_lmc.mdp.encodings import Encoding
 from sb3_lmc.persistence.saving import PathOrFile, SavedAlgorithm, checked_model, setting_names
 
@@ -42,7 +42,7 @@ class EpisodicAlgorithm(SavedAlgorithm):
 
     :param policy: "TabularPolicy" or "LinearPolicy", whichever is the agent's, or a subclass of it.
     :param env: A Gymnasium env with Discrete actions, its id, or a VecEnv.
-    :param horizon: The number of steps to plan for. By default, the env's `horizon` or time limit.
+    :param horizon: The number of steps to plan for. By default, the env's time limit, or else its `horizon`.
     :param stats_window_size: How many of the latest episodes the log's means are over.
     :param tensorboard_log: The folder for TensorBoard's logs. By default there are none.
     :param verbose: 0 is silent, and 1 prints the log.
@@ -58,6 +58,10 @@ class EpisodicAlgorithm(SavedAlgorithm):
     _stepper: Stepper
     # Whether a Box of integers is so many states, or a vector.
     _numbers_boxes: ClassVar[bool] = False
+    # The horizon was taken from an attribute of the env, which may mean something else.
+    _horizon_is_guessed = False
+    # A saved model keeps no VecNormalize, so it records that it needs one.
+    _needs_vec_normalize = False
 
     def __init__(
         self,
@@ -125,9 +129,11 @@ class EpisodicAlgorithm(SavedAlgorithm):
         if not isinstance(self.action_space, spaces.Discrete):
             raise InputError(f"{type(self).__name__} needs a Discrete action space, not {self.action_space}.")
         self.n_actions = int(self.action_space.n)
-        if self.horizon is None and episode_limit(self.env) is None:
-            raise InputError("The env has no time limit and no `horizon`. Give `horizon`, the steps in an episode.")
-        self.horizon = integer("horizon", episode_limit(self.env) if self.horizon is None else self.horizon, at_least=1)
+        if self.horizon is None:
+            if (limit := episode_limit(self.env)) is None:
+                raise InputError("The env has no time limit and no `horizon`. Give `horizon`, the steps in an episode.")
+            self.horizon, self._horizon_is_guessed = limit, time_limit(self.env) is None
+        self.horizon = integer("horizon", self.horizon, at_least=1)
         self._read_env(self.env, Encoding(*self._saved["encoding"]) if self._saved.get("encoding") else None)
 
         self.seed = None if self.seed is None else integer("seed", self.seed, at_least=0, at_most=2**32 - 1)
@@ -146,14 +152,14 @@ class EpisodicAlgorithm(SavedAlgorithm):
         return self.state_index.encoding if self.state_index else None
 
     def _read_env(self, env: VecEnv | None, known: Encoding | None) -> None:
-        if (limit := episode_limit(env)) is not None and limit < self.horizon:
+        if (limit := time_limit(env)) is not None and limit < self.horizon:
             raise InputError(f"`horizon` is {self.horizon}, but the env ends its episodes by step {limit}. Lower it.")
         shown = env_attribute(env, "encoding")
         encoding = shown if isinstance(shown, Encoding) else known
         self.state_index = StateIndex.of(self.observation_space, encoding, self._numbers_boxes)
 
     def _fresh_seed(self) -> int:
-        """An earlier seed would replay the same luck, and the agent would count it as new evidence."""
+        """An earlier seed would replay the same random numbers, and the agent would count it as new evidence."""
         entropy = [int(copy.deepcopy(self.rng).integers(2**63)), self._lifetime_steps]
         return int(np.random.default_rng(entropy).integers(2**31))
 
@@ -193,6 +199,8 @@ class EpisodicAlgorithm(SavedAlgorithm):
             "seed": self.seed,
             "rng": self.rng.bit_generator.state,
         }
+        if self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs:
+            self._needs_vec_normalize = True
         super().save(path, exclude, include)
 
     def get_parameters(self) -> dict[str, dict]:

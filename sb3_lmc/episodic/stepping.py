@@ -79,13 +79,39 @@ def held_at(env: VecEnv, name: str, value: bool) -> Iterator[None]:
                     in_each_env(env, _swap, name, values, indices=[index])
 
 
-def episode_limit(env: VecEnv | None) -> int | None:
-    """The most steps that an episode can have, if the env has a `horizon` or a time limit."""
-    limits = [env_attribute(env, name) for name in ("horizon", "_max_episode_steps")]
-    if env is not None:
-        # An outer time limit hides an inner one, which still ends the episodes.
-        limits += [vars(layer).get("_max_episode_steps") for layer in _layers(env)]
+def is_ours(env: Any) -> bool:
+    """Whether an unwrapped env is one of this package's, or of a subclass."""
+    return any(kind.__module__.startswith("sb3_lmc.") for kind in type(env).__mro__)
+
+
+def _is_time_limit(layer: Any) -> bool:
+    # Importing rl-zoo rebinds Gymnasium's name to a subclass, so `isinstance` could miss the original.
+    return any(
+        kind.__name__ == "TimeLimit" and kind.__module__.startswith("gymnasium.") for kind in type(layer).__mro__
+    )
+
+
+def _limits_of(env: gym.Env) -> list[Any]:
+    # An outer time limit hides an inner one, which still ends the episodes.
+    limits = [layer._max_episode_steps for layer in layers_of(env) if _is_time_limit(layer)]
+    return [*limits, getattr(env.unwrapped, "horizon", None) if is_ours(env.unwrapped) else None]
+
+
+def _least(limits: Iterable[Any]) -> int | None:
     return min((int(limit) for limit in limits if isinstance(limit, numbers.Integral)), default=None)
+
+
+def time_limit(env: VecEnv | None) -> int | None:
+    """The most steps that an episode can have, by a `TimeLimit` wrapper or the horizon of one of our envs."""
+    return None if env is None else _least(limit for limits in in_each_env(env, _limits_of) for limit in limits)
+
+
+def episode_limit(env: VecEnv | None) -> int | None:
+    """The `time_limit`, or else the length that an attribute of the env suggests.
+
+    A name proves nothing, so a certificate that rests on the second must check that episodes do end there.
+    """
+    return time_limit(env) or _least(env_attribute(env, name) for name in ("horizon", "_max_episode_steps"))
 
 
 class Stepper:

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_lmc.common.checks import InputError, flag, integer
+from sb3_lmc.common.memory import require_memory
 from sb3_lmc.mdp.outcomes import (
     MAX_CELLS,
     ROW_SUM_TOLERANCE,
@@ -144,6 +145,7 @@ class FiniteMDP:
         size = (len(self.offsets) - 1) * self.n_states
         if size > MAX_CELLS:
             raise InputError(f"Dense transitions would have {size:,} entries, over {MAX_CELLS:,}. Use `outcomes`.")
+        require_memory(8 * size, "The dense transitions", "Use `outcomes`")
         cells = self.outcomes.row * self.n_states + self.outcomes.next_state
         return np.bincount(cells, self.outcomes.probability, size).reshape(*self._row_shape, self.n_states)
 
@@ -153,10 +155,12 @@ class FiniteMDP:
 
     def optimal_q(self) -> np.ndarray:
         """Q*, of shape (H,S,A)."""
+        self._require_tables(2 * self.n_actions)
         return np.stack([q for q, _ in self._backward(None)][::-1])
 
     def optimal_policy(self) -> np.ndarray:
         """An optimal table of actions, of shape (H,S)."""
+        self._require_tables(2)
         return np.stack([q.argmax(axis=1) for q, _ in self._backward(None)][::-1])
 
     def values(self, table: Any = None) -> np.ndarray:
@@ -164,6 +168,7 @@ class FiniteMDP:
 
         :param table: As for `evaluate`, or None for the best policy.
         """
+        self._require_tables(2)
         return np.stack([values for _, values in self._backward(table)][::-1])
 
     def optimal_value(self) -> float:
@@ -183,6 +188,7 @@ class FiniteMDP:
         :param table: As for `evaluate`.
         """
         policy = self._policy(table)
+        self._require_tables(self.n_actions)
         result = np.empty((self.horizon, self.n_states, self.n_actions))
         states: np.ndarray = self.start
         for step in range(self.horizon):
@@ -191,6 +197,11 @@ class FiniteMDP:
             flow = result[step].ravel()[layer.row] * layer.probability * ~layer.terminated
             states = np.bincount(layer.next_state, flow, self.n_states)
         return result
+
+    def _require_tables(self, count: int) -> None:
+        """Refuse to go on without the memory for so many (H,S) arrays."""
+        needed = 8 * count * self.horizon * self.n_states
+        require_memory(needed, f"Planning in {self}", "Use a shorter horizon or fewer states")
 
     def _layer(self, step: int) -> Outcomes:
         """One step's outcomes, with rows counted from 0."""

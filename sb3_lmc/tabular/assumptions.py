@@ -86,6 +86,10 @@ class Assumptions:
         steps_left = np.arange(self.horizon, 0, -1).reshape(-1, *[1] * (values.ndim - 1))
         return values * self.span + self.low * steps_left
 
+    def rescaled(self, values: np.ndarray) -> np.ndarray:
+        """Undo `in_env_units`."""
+        return (values - self.in_env_units(np.zeros_like(values))) / self.span
+
     def shown(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The reward to count for each true one, and the chance of counting the top of the range instead.
 

@@ -99,6 +99,7 @@ def bpi_ucrl(
     terminates: bool,
     outcome_rewards: bool,
     lumped: int,
+    limits: np.ndarray,
     policy: np.ndarray,
     upper: np.ndarray,
     lower: np.ndarray,
@@ -109,7 +110,7 @@ def bpi_ucrl(
 
     An unseen outcome may lead to the best or the worst state, and pays 1 or 0 unless the row fixes its reward.
     So does reaching the state `lumped`. V is the maximum over actions, or the mean under the (H,S,A) `policy` if
-    that isn't empty.
+    that isn't empty. The (H,2) `limits` are the least and the greatest that r + V can be at each step.
     """
     horizon, n_states, n_actions = upper.shape
     after, now = np.zeros((n_states + 1, 2)), np.zeros((n_states + 1, 2))
@@ -119,18 +120,20 @@ def bpi_ucrl(
         most, least = -math.inf, math.inf
         for state in range(n_states + terminates):
             most, least = max(most, after[state, 0]), min(least, after[state, 1])
+        floor, cap = limits[step, 0], limits[step, 1]
         for state in range(n_states):
             best_up, best_lo, fewest, up_of_best_lo = -math.inf, -math.inf, 0, 0.0
             mean_up = mean_lo = 0.0
             for action in range(n_actions):
                 row = rows[bases[step] + state * n_actions + action]
-                q_up, q_lo = 1 + most, least
+                q_up, q_lo = min(1 + most, cap), max(least, floor)
                 if row.seen == 1:
                     entry = entries[row.head]
                     reward, leak = (entry.reward - low) * scale, row.leak if n_outcomes > 1 else 0.0
                     up, lo = reward + after[entry.target, 0], reward + after[entry.target, 1]
                     if entry.state == lumped:
                         up, lo = 1 + after[entry.target, 0], after[entry.target, 1]
+                    up, lo = min(up, cap), max(lo, floor)
                     if not outcome_rewards:
                         q_up, q_lo = reward + most, reward + least
                     q_up, q_lo = up + (q_up - up) * leak, lo + (q_lo - lo) * leak
@@ -140,8 +143,9 @@ def bpi_ucrl(
                         entry = entries[index]
                         reward = (entry.reward - low) * scale
                         weights[size] = entry.count * share
-                        highs[size] = (1.0 if entry.state == lumped else reward) + after[entry.target, 0]
-                        negated_lows[size] = -((0.0 if entry.state == lumped else reward) + after[entry.target, 1])
+                        up = (1.0 if entry.state == lumped else reward) + after[entry.target, 0]
+                        lo = (0.0 if entry.state == lumped else reward) + after[entry.target, 1]
+                        highs[size], negated_lows[size] = min(up, cap), -max(lo, floor)
                         size, index = size + 1, entry.link
                     if size == n_outcomes:
                         q_up, q_lo = -math.inf, math.inf

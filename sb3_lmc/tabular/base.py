@@ -11,14 +11,15 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_lmc.common.checks import InputError, number
+from sb3_lmc.common.memory import require_memory
 from sb3_lmc.episodic.collector import Episode
 from sb3_lmc.episodic.stepping import LOST_WORKER
 from sb3_lmc.mdp import FiniteMDP
 from sb3_lmc.mdp.outcomes import check_size
 from sb3_lmc.tabular.assumptions import check_same_layout
 from sb3_lmc.tabular.counts import Counts
+from sb3_lmc.tabular.env_identity import EnvBoundAlgorithm
 from sb3_lmc.tabular.estimates import empirical_mdp, empirical_outcomes
-from sb3_lmc.tabular.grounding import GroundedAlgorithm
 from sb3_lmc.tabular.policy import TabularPolicy
 from sb3_lmc.tabular.recorder import Batch, Recorder, with_rounded_rewards
 from sb3_lmc.tabular.simulator import ANY_ACTION, Simulator
@@ -27,17 +28,29 @@ MAX_CELLS = 10**7
 MAX_COUNT = 2**62 - 1
 # Transitions to queue before they are counted and checked, if no replanning comes first.
 QUEUE_LENGTH = 2048
+# The most that an agent or a certificate holds at once for each step and state, and for each action there.
+_BYTES_PER_STATE, _BYTES_PER_ACTION = 200, 160
+
+
+def check_tables(horizon: int, n_states: int, n_actions: int) -> None:
+    """Refuse a problem that is over the limit, or whose counts and bounds would not fit in the free memory."""
+    check_size(horizon, n_states, n_actions, MAX_CELLS)
+    require_memory(
+        horizon * n_states * (_BYTES_PER_ACTION * n_actions + _BYTES_PER_STATE),
+        f"A problem of horizon × states × actions = {horizon:,} × {n_states:,} × {n_actions:,}",
+        "Use a shorter horizon or fewer states",
+    )
 
 
 class AssumptionError(InputError):
     """The data contradict what the agent assumes. Its counts are kept, and it has no certificate."""
 
 
-class TabularAlgorithm(GroundedAlgorithm):
+class TabularAlgorithm(EnvBoundAlgorithm):
     """The base of the tabular agents. A subclass gives `_setup_rule` and `_plan`.
 
     Left at None, `fixed_start`, `terminates` and `outcome_rewards` are read from the env's model, and without one
-    assume nothing.
+    assume nothing. For a certificate, a model of your own is read only with `simulate`, since it may leave things out.
 
     :param delta: The chance that the confidence bounds may fail.
     :param reward_range: The least and greatest reward of a step. Needed unless the env has a model.
@@ -135,7 +148,7 @@ class TabularAlgorithm(GroundedAlgorithm):
                 f"not continuous observations such as {self.observation_space}. Discretise them in a wrapper."
             )
         self.n_states = self.state_index.n_states
-        check_size(self.horizon, self.n_states, self.n_actions, MAX_CELLS)
+        check_tables(self.horizon, self.n_states, self.n_actions)
         self.delta = number("delta", self.delta, above=0, below=1)
         self.replan_growth = number("replan_growth", self.replan_growth, at_least=0, at_most=1000)
         model = self._settle_assumptions()
@@ -207,6 +220,12 @@ class TabularAlgorithm(GroundedAlgorithm):
             self._spoiled = (
                 f"An episode was truncated after {len(episode.actions)} steps, short of the horizon "
                 f"{self.horizon}. Use a `horizon` that the env always allows, or remove what cuts it short."
+            )
+        cut_short = len(episode.actions) == self.horizon and not (episode.terminated or episode.truncated)
+        if cut_short and self._horizon_is_guessed and self._certifies:
+            self._spoiled = (
+                f"An episode went on past {self.horizon} steps, the length that an attribute of the env "
+                "suggests. Give `horizon`, the steps in an episode, or add a time limit."
             )
         if self._spoiled or self._recorder.waiting >= QUEUE_LENGTH:
             self._gather()
@@ -322,7 +341,7 @@ class TabularAlgorithm(GroundedAlgorithm):
         self._take_origin(state)
 
         if state["lifetime_steps"] != self._lifetime_steps:
-            # Another agent's counts may come from this very seed, whose luck must not be counted twice.
+            # Another agent's counts may come from this very seed, whose random numbers must not be counted twice.
             self._lifetime_steps += state["lifetime_steps"]
             self._last_obs = None
             self.set_random_seed(self.seed)

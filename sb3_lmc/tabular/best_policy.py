@@ -33,6 +33,12 @@ class BestPolicyAlgorithm(CertifiedAlgorithm):
         upper = np.minimum(self._tables["upper"], np.arange(self.horizon, 0, -1)[:, None, None])
         return known.in_env_units(self._tables["lower"]), known.in_env_units(upper)
 
+    def estimated_return(self) -> float:
+        """The return of `policy.table` in the empirical model. It is no guarantee, and on thin data it flatters."""
+        self._gather()
+        evidence = self._evidence()
+        return evidence.estimate(evidence.probabilities(self.policy.table))
+
     def value_bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """Lower and upper (H,S) bounds on V*, in the env's units, as of the last replanning."""
         lower, upper = self.q_bounds()
@@ -136,7 +142,7 @@ class BPIUCRL(BestPolicyAlgorithm):
         best = evidence.q_bounds()
         self._tables["upper"][...], self._tables["lower"][...] = best.upper, best.lower
         self.policy.exploring_table[...] = best.optimistic
-        table, lower = best.cautious, best.lower
+        table, lower = best.pessimistic, best.lower
         if self._rule["recommend"] == "estimated":
             table = evidence.best_estimated(table)
             lower = evidence.q_bounds(evidence.probabilities(table)).lower
@@ -152,5 +158,5 @@ class BPIUCRL(BestPolicyAlgorithm):
     def _follow_gaps(self, evidence: Evidence, best: QBounds, policy: np.ndarray, lower: np.ndarray) -> float:
         """Bound the gap of a policy whose Q is at least `lower`, and aim the next episodes at that bound."""
         gaps = evidence.gaps(policy, best.upper, lower)
-        self.policy.exploring_table[...] = evidence.most_telling(gaps, best.optimistic)
+        self.policy.exploring_table[...] = evidence.most_informative(gaps, best.optimistic)
         return gaps.bound

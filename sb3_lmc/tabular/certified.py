@@ -59,6 +59,7 @@ class CertifiedAlgorithm(TabularAlgorithm):
     :param threshold: "paper" for the published confidence threshold, or "mixture" for our tighter one.
     """
 
+    _certifies = True
     _rule_settings: ClassVar[tuple[str, ...]] = ("delta", "threshold")
     # The published threshold, and the multiple of SAH/δ inside its logarithm.
     _paper: ClassVar[tuple[int, int]]

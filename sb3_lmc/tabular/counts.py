@@ -1,9 +1,12 @@
 """Counts of the outcomes seen after each (layer, state, action), in memory that grows with what was seen."""
 
+import math
 from typing import Any
 
 import numpy as np
 
+from sb3_lmc.common.memory import require_memory
+from sb3_lmc.confidence.thresholds import rates
 from sb3_lmc.jit.kernels import kernel
 
 # A row is one (layer, state, action). Its entries form a list that starts at `head` and ends at index 0.
@@ -79,6 +82,16 @@ def any_clash(entries: np.ndarray, first: int, last: int, by_outcome: bool) -> b
     return False
 
 
+@kernel()
+def update_rates(kind: int, n_outcomes: int, log_union: float, log_star: float, rows: np.ndarray) -> None:
+    """Bring the cached rates of the rows whose counts changed up to date."""
+    for i in range(len(rows)):
+        row = rows[i]
+        if row.rated != row.total:
+            row.rate, row.star_rate = rates(kind, n_outcomes, log_union, log_star, float(row.total), row.seen)
+            row.leak, row.rated = -math.expm1(-row.rate), row.total
+
+
 class Counts:
     """The counts of one problem: a layer per step, or if `pooled` one for the last step and one for all others.
 
@@ -117,7 +130,10 @@ class Counts:
     def reserve(self, size: int) -> None:
         """Make room for `size` entries in all."""
         if size > len(self.entries):
-            entries = np.zeros(max(size, 2 * len(self.entries)), ENTRY)
+            size = max(size, 2 * len(self.entries))
+            # `tidy` holds a second copy, and a backup three numbers for each entry.
+            require_memory(3 * size * ENTRY.itemsize, f"Counting {size:,} outcomes", "Use fewer states or steps")
+            entries = np.zeros(size, ENTRY)
             entries[: self.used] = self.entries[: self.used]
             self.entries = entries
 

@@ -1,6 +1,8 @@
 """What a set of counts proves, whoever gathered it. Values are for rewards rescaled to [0, 1]."""
 
+import copy
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -9,12 +11,16 @@ from sb3_lmc.confidence.balls import largest_mean
 from sb3_lmc.confidence.thresholds import Threshold, rates
 from sb3_lmc.tabular import backups, gap_backups
 from sb3_lmc.tabular.assumptions import Assumptions
-from sb3_lmc.tabular.counts import Counts
-from sb3_lmc.tabular.thresholds import update_rates
+from sb3_lmc.tabular.counts import Counts, update_rates
 
 _GREEDY = np.zeros((0, 0, 0))
 # 2⁶⁴ over the golden ratio, whose multiples spread evenly.
 _GOLDEN = 0x9E3779B97F4A7C15
+
+
+@functools.lru_cache(1)
+def _no_limits(horizon: int) -> np.ndarray:
+    return np.tile([-math.inf, math.inf], (horizon, 1))
 
 
 @dataclasses.dataclass
@@ -23,7 +29,7 @@ class QBounds:
 
     lower: np.ndarray
     upper: np.ndarray
-    cautious: np.ndarray
+    pessimistic: np.ndarray
     optimistic: np.ndarray
 
 
@@ -43,10 +49,19 @@ class Evidence:
     """The KL balls around some counts, as of now. All its bounds hold together, for all policies, on one event.
 
     :param lumped: A state that stands for many, so that the reward for reaching it could be any.
+    :param limits: (H,2): the least and the greatest return from each step on, in the env's units, if they are known.
     """
 
-    def __init__(self, counts: Counts, known: Assumptions, threshold: Threshold, lumped: int = -1) -> None:
+    def __init__(
+        self,
+        counts: Counts,
+        known: Assumptions,
+        threshold: Threshold,
+        lumped: int = -1,
+        limits: np.ndarray | None = None,
+    ) -> None:
         self.counts, self.known, self._lumped = counts, known, lumped
+        self._limits = _no_limits(known.horizon) if limits is None else known.rescaled(limits)
         self._data = (counts.rows, counts.entries, counts.bases)
         self._shape = (known.horizon, known.n_states, known.n_actions)
         self.first_states = counts.starts.nonzero()[0]
@@ -74,12 +89,21 @@ class Evidence:
     def q_bounds(self, policy: np.ndarray = _GREEDY) -> QBounds:
         """Bounds on Q*, or on the Q of a policy of (H,S,A) probabilities."""
         known, (lower, upper) = self.known, np.empty((2, *self._shape))
-        cautious, optimistic = np.zeros((2, *self._shape[:2]), np.int64)
+        pessimistic, optimistic = np.zeros((2, *self._shape[:2]), np.int64)
         backups.bpi_ucrl(
             *(*self._data, known.low, 1 / known.span, known.n_outcomes, known.terminates, known.outcome_rewards),
-            *(self._lumped, policy, upper, lower, optimistic, cautious),
+            *(self._lumped, self._limits, policy, upper, lower, optimistic, pessimistic),
         )
-        return QBounds(lower, upper, cautious, optimistic)
+        return QBounds(lower, upper, pessimistic, optimistic)
+
+    def estimate(self, policy: np.ndarray = _GREEDY) -> float:
+        """The return of a policy, or the best one, in the empirical model. An untried action there gets the least."""
+        exact, rows, known = copy.copy(self), self.counts.rows.copy(), self.known
+        rows["rate"], rows["leak"] = 1e-30, 0.0
+        exact._data = (rows, *self._data[1:])
+        q = exact.q_bounds(policy).lower[0]
+        values = (q * policy[0]).sum(axis=1) if len(policy) else q.max(axis=1)
+        return known.low * known.horizon + known.span * float(self.first_shares @ values[self.first_states])
 
     def probabilities(self, table: np.ndarray) -> np.ndarray:
         """An (H,S) table of actions as (H,S,A) probabilities."""
@@ -91,7 +115,7 @@ class Evidence:
         gap_backups.gap_bounds(*self._data, self.known.n_outcomes, upper, lower, policy, gaps, stays)
         return Gaps(self.from_start(gaps[0]), gaps, stays, upper, lower, policy)
 
-    def blame(self, gaps: Gaps) -> np.ndarray:
+    def attribution(self, gaps: Gaps) -> np.ndarray:
         """For each row of the counts, about how much of `gaps.bound` is owed to its lack of data."""
         known = self.known
         values = np.zeros((known.horizon + 1, known.n_states + 1, 3))
@@ -102,21 +126,21 @@ class Evidence:
         starts = np.zeros(known.n_states)
         starts[self.first_states] = self.first_shares
         starts[gaps.by_state[0].argmax()] -= math.expm1(-self.start_rates[0])
-        return gap_backups.blame(
+        return gap_backups.attribution(
             *(*self._data, known.low, 1 / known.span),
             *(gaps.upper, gaps.lower, gaps.policy, values, gaps.stays, starts),
         )
 
-    def most_telling(self, gaps: Gaps, otherwise: np.ndarray) -> np.ndarray:
+    def most_informative(self, gaps: Gaps, otherwise: np.ndarray) -> np.ndarray:
         """The (H,S) table whose next episode should lower `gaps.bound` most. A tie goes to `otherwise`.
 
-        A ball shrinks as a power of its count n, so one more sample takes about 1/n off its row's blame. That
+        A ball shrinks as a power of its count n, so one more sample takes about 1/n off its row's share. That
         sees only the terms that decide the bound now, and in a grid many others wait just below them. So half of the
         time the answer is `otherwise`, by a hash of the episodes, which a loaded agent repeats.
         """
         if int(self._episodes) * _GOLDEN % 2**64 >> 63:
             return otherwise
-        gains = self.blame(gaps) / (self.counts.rows["total"] + 0.5)
+        gains = self.attribution(gaps) / (self.counts.rows["total"] + 0.5)
         return self._plan(gains, 0.0, otherwise)
 
     def best_estimated(self, otherwise: np.ndarray) -> np.ndarray:

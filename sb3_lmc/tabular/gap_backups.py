@@ -11,9 +11,9 @@ import numpy as np
 from sb3_lmc.confidence.balls import largest_mean
 from sb3_lmc.jit.kernels import kernel
 
-# The columns of `blame`'s arrays: G, Vup and Vlo.
+# The columns of `attribution`'s arrays: G, Vup and Vlo.
 GAP, UP, LO = range(3)
-# The most weight that `blame` hands to unseen outcomes. More would starve the states that thin rows do lead to.
+# The most weight that `attribution` hands to unseen outcomes. More would starve the states that thin rows do lead to.
 _MOST_LEAK = 0.1
 
 
@@ -78,7 +78,7 @@ def gap_bounds(
 
 
 @kernel()
-def blame(
+def attribution(
     rows: np.ndarray,
     entries: np.ndarray,
     bases: np.ndarray,
@@ -94,12 +94,12 @@ def blame(
     """For each row, about how much of the bound is owed to the size of its ball.
 
     This is the chain rule, run forwards through `gap_bounds`. Each state holds the weights that its G, Vup and Vlo
-    have in the bound, and hands them on to the terms that decide those three. A row is blamed for its weight times
+    have in the bound, and hands them on to the terms that decide those three. A row's share is its weight times
     the distance that its ball adds to the empirical mean. For a value, both sides count: a rival that really is better
     takes the lead only once its lower bound has risen. `values` is (H+1, S+1, 3): G, Vup and Vlo.
     """
     horizon, n_states, n_actions = upper.shape
-    blamed, parts = np.zeros(len(rows)), np.zeros((n_actions, 3))
+    attributed, parts = np.zeros(len(rows)), np.zeros((n_actions, 3))
     weights = np.zeros((horizon + 1, n_states + 1, 3))
     for state in range(n_states):
         weights[0, state, GAP] = starts[state]
@@ -151,8 +151,8 @@ def blame(
                 ahead[worst, GAP] += leak * on_gap
                 ahead[best, UP] += leak * on_up
                 ahead[least, LO] += leak * on_lo
-                blamed[place] += on_gap * (stays[step, state, action] - gap) + (on_up + on_lo) * width
-    return blamed
+                attributed[place] += on_gap * (stays[step, state, action] - gap) + (on_up + on_lo) * width
+    return attributed
 
 
 @kernel()

@@ -1,21 +1,24 @@
 """Finding the exact model of an agent's environment, where there is one that can be trusted."""
 
 import hashlib
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common import vec_env
 
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.episodic.stepping import finite_states
+from sb3_lmc.episodic.stepping import finite_states, in_each_env
 from sb3_lmc.mdp import FiniteMDP
-from sb3_lmc.tabular import wrapping
+from sb3_lmc.tabular import wrappers
 from sb3_lmc.tabular.model_check import disagreement
 
 # A subclass may replace these and leave the env's steps as they were.
 _HARMLESS = {"__init__", "render", "close", "_picture", "_marks", "_final_info", "action_mask", "action_masks"}
 # Real steps to test a model against. Our own envs are tested against their models already.
 _TEST_STEPS, _OWN_TEST_STEPS = 20_000, 300
+_VOUCHED_FOR = ("sb3_lmc.", "gymnasium.envs.toy_text.")
+NOT_VOUCHED_FOR = "the env's own model may leave out a rare outcome, so it is used only with `simulate`"
 
 
 class NoModelError(InputError):
@@ -30,16 +33,18 @@ def fingerprint(mdp: FiniteMDP, with_rewards: bool = True) -> str:
     return hashlib.sha256((np.concatenate(parts) + 0.0).astype("<f8").tobytes()).hexdigest()[:16]
 
 
-def _override(env: gym.Env) -> str | None:
-    """A method that was replaced after the env's model was written, if there is one.
-
-    The model's author is the nearest class that declares one, or else the first class that had a `step`.
-    """
-    if patched := [name for name in wrapping.patched_methods(env) if name not in _HARMLESS]:
-        return f"the env's `{patched[0]}` was replaced"
+def _author(env: gym.Env) -> type:
+    """The class that wrote an env's model: the nearest that declares one, or else the first that had a `step`."""
     classes = [kind for kind in type(env).__mro__ if kind not in gym.Env.__mro__]
     declaring = [kind for kind in classes if {"mdp", "P", "_build_mdp"} & set(vars(kind))]
-    author = (declaring or [kind for kind in classes if "step" in vars(kind)][::-1] or classes)[0]
+    return (declaring or [kind for kind in classes if "step" in vars(kind)][::-1] or classes)[0]
+
+
+def _override(env: gym.Env) -> str | None:
+    """A method that was replaced after the env's model was written, if there is one."""
+    if patched := [name for name in wrappers.patched_methods(env) if name not in _HARMLESS]:
+        return f"the env's `{patched[0]}` was replaced"
+    classes, author = type(env).__mro__, _author(env)
     for kind in classes[: classes.index(author)]:
         for name, value in vars(kind).items():
             replaces = hasattr(author, name) and (callable(value) or hasattr(value, "__get__"))
@@ -48,22 +53,35 @@ def _override(env: gym.Env) -> str | None:
     return None
 
 
+def _author_module(env: gym.Env) -> str:
+    return _author(env.unwrapped).__module__
+
+
+def is_vouched_for(env: Any) -> bool:
+    """Whether the model that `read_model` found is known to be exact, because we have read the code that steps by it.
+
+    Sampled steps can't show that of any other model: it may leave out a rare outcome that decides the best policy.
+    """
+    return all(module.startswith(_VOUCHED_FOR) for module in in_each_env(env, _author_module))
+
+
 def _obstacle(env: vec_env.VecEnv) -> str | None:
     """What may change the innermost envs' steps on their way to the agent."""
-    names, core = wrapping.vector_changers(env), env.unwrapped
+    names, core = wrappers.vector_changers(env), env.unwrapped
     if isinstance(core, vec_env.DummyVecEnv):
-        names += [type(layer).__name__ for one in core.envs for layer in wrapping.changers(one)]
+        names += [type(layer).__name__ for one in core.envs for layer in wrappers.changers(one)]
     if names:
         return f"the wrapper {names[0]} may change what the env's model says"
     if not (core.has_attr("mdp") or core.has_attr("P")):
         return "the env has neither an `.mdp` nor a `P` table"
-    return None if isinstance(core, vec_env.DummyVecEnv) else wrapping.hidden_change(core)
+    return None if isinstance(core, vec_env.DummyVecEnv) else wrappers.hidden_change(core)
 
 
-def read_model(env: vec_env.VecEnv, horizon: int, tested: bool = False) -> FiniteMDP:
+def read_model(env: vec_env.VecEnv, horizon: int, tested: bool = False, must_end: bool = False) -> FiniteMDP:
     """The model that all the envs share. Raises `NoModelError`, with the reason, if there is none to trust.
 
     :param tested: Also compare it with real steps, as must be done before simulating from it.
+    :param must_end: In that test, the env must end its episodes at the horizon by itself.
     """
     if obstacle := _obstacle(env):
         raise NoModelError(obstacle)
@@ -83,6 +101,7 @@ def read_model(env: vec_env.VecEnv, horizon: int, tested: bool = False) -> Finit
     if tested:
         ours = all(type(inner).__module__.startswith("sb3_lmc.") for inner in inners)
         for inner in inners:
-            if found := disagreement(model, inner, index, (_OWN_TEST_STEPS if ours else _TEST_STEPS) // len(inners)):
+            steps = (_OWN_TEST_STEPS if ours else _TEST_STEPS) // len(inners)
+            if found := disagreement(model, inner, index, steps, must_end):
                 raise NoModelError(f"the env's model doesn't match its real steps ({found})")
     return model

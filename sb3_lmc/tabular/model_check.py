@@ -35,17 +35,19 @@ def _twin(env: gym.Env) -> gym.Env:
     return twin
 
 
-def disagreement(mdp: FiniteMDP, env: gym.Env, index: StateIndex, steps: int) -> str | None:
+def disagreement(mdp: FiniteMDP, env: gym.Env, index: StateIndex, steps: int, must_end: bool) -> str | None:
     """How about `steps` real steps of an unwrapped env contradict `mdp`, if they do.
 
     Episodes take turns to follow the model's best policy, which is the one that would be certified, to stray from it
     now and then, and to act at random. A copy is stepped, and the global generators are put back.
+
+    :param must_end: The env must end its episodes at the model's horizon by itself.
     """
     with generators_kept():
-        return _disagreement(mdp, _twin(env), index, steps)
+        return _disagreement(mdp, _twin(env), index, steps, must_end)
 
 
-def _disagreement(mdp: FiniteMDP, env: gym.Env, index: StateIndex, steps: int) -> str | None:
+def _disagreement(mdp: FiniteMDP, env: gym.Env, index: StateIndex, steps: int, must_end: bool) -> str | None:
     rng = np.random.default_rng(0)
     env.np_random, env.render_mode = np.random.default_rng(1), None
     best, state_of = mdp.optimal_policy(), index.state_of
@@ -65,6 +67,8 @@ def _disagreement(mdp: FiniteMDP, env: gym.Env, index: StateIndex, steps: int) -
                 state, last, steps = state_of(observation), step == mdp.horizon - 1, steps - 1
                 if truncated and not (terminated or last):
                     return f"it was truncated after {step + 1} of {mdp.horizon} steps"
+                if must_end and last and not (terminated or truncated):
+                    return f"an episode went on past {mdp.horizon} steps, so `horizon` must be given"
                 # On the last step `terminated` may be a time limit, and changes nothing.
                 seen[row, state, float(reward), None if last else bool(terminated)] += 1
                 if terminated:

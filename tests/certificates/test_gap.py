@@ -29,6 +29,11 @@ def test_no_bound_fails_even_with_the_smallest_balls_that_hold_the_truth(rule):
     assert soundness.tally(rule, range(1, 256, 17), tight=True)[0] == 0
 
 
+@pytest.mark.parametrize("rule", [soundness.from_untidy_log, soundness.logging_policy])
+def test_no_bound_fails_on_logs_that_are_sorted_cut_short_or_stripped_of_columns(rule):
+    assert soundness.tally(rule, range(1, 256, 13), tight=False)[0] == 0
+
+
 @pytest.mark.parametrize("step", ["stay", "the start's ball", "the variance term λm/4"])
 def test_the_check_catches_a_step_left_out(step):
     with soundness.without(step):
@@ -117,3 +122,40 @@ def test_what_is_not_a_table_is_refused():
     ):
         with pytest.raises(InputError, match=message):
             certify_gap(policy, river(), 0.1, **FAST)
+
+
+DICE = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("draw", [lambda: DICE.random(), np.random.random, lambda: torch.rand(1).item()])
+def test_randomness_that_is_too_rare_to_show_is_found_by_its_draws(draw):
+    with pytest.raises(InputError, match="draws random numbers"):
+        certify_gap(lambda _: int(draw() > 1e-12), river(), 0.1, **FAST)
+
+
+def test_a_function_that_reads_the_env_is_found_out():
+    env = river()
+    env.reset()
+
+    class Wrapped:
+        def predict(self, observation, deterministic):
+            return int(env.unwrapped._step < 5), None
+
+    for policy in (lambda _: int(env.unwrapped._step < 5), Wrapped()):
+        with pytest.raises(InputError, match="of a real episode"):
+            certify_gap(policy, env, 0.1, **FAST)
+    assert certify_gap(lambda _: env.action_space.n - 1, env, 0.5, stationary=True, seed=0).certified
+
+
+def test_a_function_that_holds_the_env_is_watched_while_it_is_explored():
+    env = gym.wrappers.RecordEpisodeStatistics(river())
+    with pytest.raises(InputError, match="reads the env"):
+        certify_gap(lambda _: int(env.episode_count < 600), env, 1e-3, max_episodes=200, seed=0)
+
+
+def test_the_estimates_come_close_to_the_exact_values():
+    policy = np.full((6, 3, 2), (0.1, 0.9))
+    value = MDP.evaluate(policy)
+    gap = MDP.optimal_value() - value
+    result = certify_gap(policy, river(), gap + 0.05, **FAST)
+    assert (result.estimate, result.estimated_gap) == pytest.approx((value, gap), abs=0.02)

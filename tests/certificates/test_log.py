@@ -80,10 +80,9 @@ def test_a_logs_policy_can_be_judged_in_the_env():
 
 def test_thin_data_name_the_pair_to_collect():
     log = numbers(3000)
-    log.loc[(log["state"] == 1) & (log["action"] == 1), "action"] = 7
-    with pytest.warns(UserWarning, match="the action 7"):
-        result = certify(log, states=3, actions=2)
-    assert result.uncounted_rows == (log["action"] == 7).sum() and result.shortages[0][:3] == (1, 1, 0)
+    # Each episode is cut short before it would take that action there.
+    before = ((log["state"] == 1) & (log["action"] == 1)).groupby(log["episode"]).cumsum() == 0
+    assert certify(log[before], states=3, actions=2).shortages[0][:3] == (1, 1, 0)
 
 
 def test_no_data_are_asked_for_where_episodes_end():
@@ -136,10 +135,9 @@ def test_a_step_column_must_count_from_the_start():
         certify(log.assign(step=steps + 2 * (log["episode"] == 3)))
 
 
-@pytest.mark.filterwarnings("ignore:Rows with the action")
 def test_names_that_look_alike_get_a_warning():
-    with pytest.warns(UserWarning, match="'x' and 'X' are counted apart"):
-        assert certify(write(HEADER + "1,a,x,0,a,0\n1,a,X,0,a,0"), states=["a"], actions=["x"]).uncounted_rows == 1
+    with pytest.warns(UserWarning, match="'X' and 'x' are counted apart"):
+        assert certify(write(HEADER + "1,a,x,0,a,0\n1,a,X,0,a,0"), states=["a"]).policy.actions == ["X", "x"]
 
 
 def test_bad_tables(monkeypatch):
@@ -173,3 +171,31 @@ def test_a_minari_dataset_is_the_same_as_its_table(tmp_path, monkeypatch):
     spaces = {"observation_space": ENV.observation_space, "action_space": ENV.action_space}
     dataset = minari.create_dataset_from_buffers("river-v0", buffers, **spaces)
     assert certify(dataset) == certify("minari:river-v0") == certify(tmp_path / "river-v0") == certify(log)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_minigrid_dataset_gives_a_function_its_observations_and_a_table_that_reads_back(tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    parts = {"direction": gym.spaces.Discrete(4), "image": gym.spaces.Box(0, 255, (7, 7, 3), np.uint8)}
+    space = gym.spaces.Dict(parts | {"mission": gym.spaces.Text(14, charset="reach the goal")})
+    buffers = [
+        minari.data_collector.EpisodeBuffer(
+            observations={
+                "direction": np.array([i % 2, 3]),
+                "image": np.full((2, 7, 7, 3), i % 2, np.uint8),
+                "mission": ["reach the goal"] * 2,
+            },
+            actions=[i // 2 % 2],
+            rewards=[float(i % 2 == i // 2 % 2)],
+            terminations=[True],
+            truncations=[False],
+        )
+        for i in range(100)
+    ]
+    minari.create_dataset_from_buffers("grid-v0", buffers, observation_space=space, action_space=ENV.action_space)
+    best = certify_log("minari:grid-v0", 1, (0, 1))
+    best.policy.to_csv("policy.csv")
+    for policy in ("policy.csv", lambda seen: seen["image"][3, 3, 0]):
+        same = certify_log("minari:grid-v0", 1, (0, 1), policy=policy)
+        assert same.low == best.low > 0.4 and same.approximate.value == 1

@@ -149,7 +149,7 @@ def test_envs_that_were_seeded_alike_draw_apart(generator):
     def twins():
         return DummyVecEnv([lambda: Coin(generator(0).random)] * 64)
 
-    # With shared luck, the mean of one round would be 0 or 1.
+    # With one shared stream, the mean of one round would be 0 or 1.
     assert 0.3 < certify_value(idle, twins(), (0, 1), max_episodes=64, seed=0).mean < 0.7
     settings = {"reward_range": (0, 1), "reward_noise": True, "seed": 0}
     gap = certify_gap([0], twins(), 1e-9, max_episodes=64, **settings)
@@ -169,9 +169,9 @@ def test_workers_draw_apart_from_the_global_generator():
     assert (first != second).any()
 
 
-def test_shared_luck_that_cannot_be_reseeded_is_refused():
+def test_shared_random_numbers_that_cannot_be_reseeded_is_refused():
     tosses = np.random.default_rng(0).random(100).tolist()
-    with pytest.raises(InputError, match="replay the same luck"):
+    with pytest.raises(InputError, match="replay the same random numbers"):
         certify_value(idle, DummyVecEnv([lambda: Coin(iter(tosses).__next__)] * 4), (0, 1), threshold=0.5)
 
 
@@ -185,8 +185,10 @@ def test_each_policy_sees_the_observations_that_it_is_for():
 
     env, model = VecNormalize(DummyVecEnv([Counter]), clip_obs=99), Trained()
     env.obs_rms.mean[:] = 10
-    with pytest.warns(UserWarning, match="other_vec_normalize"):
-        assert certify_better(model, rule, env, (0, 3), max_episodes=2, vec_normalize=True).mean == 0
+    with pytest.raises(InputError, match="Set `other_vec_normalize`"):
+        certify_better(model, rule, env, (0, 3), vec_normalize=True)
+    settings = {"max_episodes": 2, "vec_normalize": True, "other_vec_normalize": False}
+    assert certify_better(model, rule, env, (0, 3), **settings).mean == 0
     assert certify_better(rule, model, Counter(), (0, 3), max_episodes=2, other_vec_normalize=env).mean == 0
     assert certify_better(model, model, Counter(), (0, 3), max_episodes=2, vec_normalize=env).mean == -1
 

@@ -1,24 +1,29 @@
 """`sb3-lmc certify` for the user's own env, policy and log."""
 
 import json
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.envs.toy_text import FrozenLakeEnv
+from matplotlib.text import Text
 from stable_baselines3 import A2C, DQN
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from benchmarks.certificate_soundness import random_log
 from sb3_lmc import BPIUCRL, cli
-from sb3_lmc.certificates import NamedPolicy
+from sb3_lmc.certificates import NamedPolicy, certify_log, certify_value
+from sb3_lmc.commands import certify_given
+from sb3_lmc.commands.certify_output import Output
 
 RIVER = "sb3_lmc/RiverSwim3-v0"
 MDP = gym.make(RIVER).unwrapped.mdp
 
 
 def certify(words, capsys):
+    shutil.rmtree("out", ignore_errors=True)
     status = cli.main(["certify", *words.split(), "--seed", "0", "--out", "out"])
     printed, report = capsys.readouterr(), Path("out/certificate.json")
     return status, printed.out + printed.err, json.loads(report.read_text()) if report.exists() else None
@@ -78,14 +83,68 @@ def test_a_log(capsys):
     assert NamedPolicy.read("out/policy.csv").action(0, 0) == "swim"
 
 
-def test_an_action_that_appears_late_leaves_epsilon_undecided(capsys):
-    rows = [f"{i},s,{'old' if i < 100 else 'new'},{int(i >= 100)},s,1\n" for i in range(200)]
-    Path("log.csv").write_text("episode,state,action,reward,next_state,terminated\n" + "".join(rows))
-    words = "--log log.csv --horizon 1 --reward-range 0 1 --epsilon 0.5"
-    with pytest.warns(UserWarning, match="the action 'new'"):
-        status, _, report = certify(words, capsys)
-        assert certify(f"{words} --actions old", capsys)[0] == 0
-    assert status == 1 and report["bound"] < 0.5 and "the best that never takes 'new'" in report["summary"]
+def test_options_mean_what_they_do_in_python(capsys):
+    log = random_log(MDP, 100, np.random.default_rng(0)).rename(columns={"state": "1", "reward": "my:pay"})
+    log.to_csv("log.csv")
+    words = "--horizon 6 --reward-range 0 1 --return-range 0 4.5 --states 3 --actions 2 --columns state:1 reward=my:pay"
+    settings = {"states": 3, "actions": 2, "return_range": (0, 4.5), "columns": {"state": "1", "reward": "my:pay"}}
+    assert certify(f"--log log.csv {words}", capsys)[2] == json.loads(certify_log(log, 6, (0, 1), **settings).to_json())
+    np.save("swim.npy", [1, 1, 1])
+    report = certify(f"{RIVER} --model swim.npy --return-range 0 9 --horizon 9 --max-episodes 20", capsys)[2]
+    assert report == certify_value([1, 1, 1], RIVER, (0, 9), horizon=9, max_episodes=20, seed=0).to_dict()
+
+
+def test_no_file_is_replaced(capsys):
+    random_log(MDP, 20, np.random.default_rng(0)).to_csv("log.csv")
+    Path("policy.csv").write_text("mine")
+    words = "certify --log log.csv --horizon 6 --reward-range 0 1 --out ."
+    assert cli.main(words.split()) == 2 and "policy.csv exists" in capsys.readouterr().err
+    assert Path("policy.csv").read_text() == "mine" and not Path("certificate.json").exists()
+    # Two runs that began together.
+    first, second = (Output(Path("both"), "env", ["bound.png"]) for _ in range(2))
+    assert (first.claim(), second.claim()) == (Path("both"), Path("both/env_1"))
+
+
+def test_an_error_in_the_users_code_gives_2_and_its_traceback(capsys):
+    Path("broken_rules.py").write_text("def rule(state):\n    return 1 // 0\n")
+    status, text, _ = certify(f"{RIVER} --model broken_rules:rule --return-range 0 6", capsys)
+    assert status == 2 and "broken_rules.py" in text and "ZeroDivisionError" in text
+
+
+def test_a_table_of_the_users_own_is_simulated_only_when_asked(capsys, monkeypatch):
+    class Own(FrozenLakeEnv):
+        P = FrozenLakeEnv(desc=["SG"], is_slippery=False).P
+
+    monkeypatch.setattr("sb3_lmc.tabular.known_model._TEST_STEPS", 100)
+    spec = gym.envs.registration.EnvSpec("Own-v0", Own, kwargs={"desc": ["SG"], "is_slippery": False})
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    status, text, _ = certify("Own-v0 --horizon 1", capsys)
+    assert status == 2 and "Give --reward-range" in text and "only with --simulate" in text
+    report = certify("Own-v0 --horizon 1 --reward-range 0 1", capsys)[2]
+    assert report["certified"] and not report["simulated"] and report["true_gap"] is None
+    assert certify("Own-v0 --horizon 1 --simulate", capsys)[2]["simulated"]
+
+
+@pytest.mark.parametrize(
+    ("words", "estimate", "verdict"),
+    [
+        (f"{RIVER} --return-range 0 6 --threshold 0.1", lambda report: report["mean"], "So it is above 0.1."),
+        (f"{RIVER} --epsilon 0.5", lambda report: report["estimate"], "So it is within 0.5 of optimal."),
+        (
+            "--log log.csv --horizon 6 --reward-range 0 1 --epsilon 0.1",
+            lambda report: report["approximate"]["value"],
+            "Whether it is within 0.1 of optimal is undecided.",
+        ),
+    ],
+)
+def test_a_plot_names_the_policy_and_gives_its_numbers_and_verdict(words, estimate, verdict, capsys, monkeypatch):
+    random_log(MDP, 100, np.random.default_rng(0)).to_csv("log.csv")
+    np.save("swim.npy", [1, 1, 1])
+    figures = []
+    monkeypatch.setattr(certify_given, "save_figure", lambda figure, _: figures.append(figure))
+    report = certify(f"{words} --model swim.npy", capsys)[2]
+    shown = " ".join(" ".join(one.get_text() for one in figures[0].findobj(Text)).split())
+    assert all(part in shown for part in ("swim.npy", report["summary"], f"{estimate(report):.4g}", verdict))
 
 
 def test_statistics_are_for_one_policy_and_a_model_for_one_env(capsys):
@@ -109,11 +168,6 @@ def test_a_function_has_no_stochastic_form(capsys):
     assert status == 2 and "--stochastic is for a model" in text
 
 
-def test_the_first_releases_abbreviations_still_work(capsys):
-    status, text, _ = certify(f"{RIVER} --stat --d=7", capsys)
-    assert status == 2 and "--delta must be" in text
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -121,6 +175,8 @@ def test_the_first_releases_abbreviations_still_work(capsys):
         (f"{RIVER} --width 1", "--width plays no part"),
         (f"{RIVER} --log log.csv", "ENV_ID plays no part"),
         (f"{RIVER} --model math:floor --return-range 0 6 --against-vec-normalize x", "Give that too"),
+        (f"{RIVER} --reward-free --reward-noise", "--reward-noise plays no part in exploring without rewards"),
+        ("--log log.csv --columns state", "as OURS:YOURS"),
         ("--log log.csv", "Give --horizon and --reward-range"),
         ("CartPole-v1 --model junk.zip", "--return-range"),
         (f"{RIVER} --model junk.zip", "not a saved model"),

@@ -118,7 +118,7 @@ def test_a_loaded_model_decodes_without_an_env_and_keeps_its_generator():
         loaded.learn(1)
 
 
-def test_a_loaded_model_does_not_replay_the_same_luck():
+def test_a_loaded_model_does_not_replay_the_same_random_numbers():
     first = Recorder("Policy", "FrozenLake-v1", seed=0).learn(200)
     first.save("model")
     paths = [

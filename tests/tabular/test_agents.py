@@ -101,7 +101,7 @@ def test_settings_can_change_under_the_counts_unless_they_define_them():
 
 
 @pytest.mark.parametrize("simulate", [False, True])
-def test_borrowed_counts_do_not_replay_their_own_luck(simulate):
+def test_borrowed_counts_do_not_replay_their_own_random_numbers(simulate):
     def build():
         return UCBVI("TabularPolicy", gym.make("sb3_lmc/RandomMDP-v0", n_actions=1), seed=0, simulate=simulate)
 
@@ -111,7 +111,7 @@ def test_borrowed_counts_do_not_replay_their_own_luck(simulate):
     assert (second.learn(500).counts != 2 * first.counts).any()
 
 
-def test_evaluating_with_a_fixed_seed_between_learn_calls_does_not_replay_luck():
+def test_evaluating_with_a_fixed_seed_between_learn_calls_does_not_replay_random_numbers():
     coin = FiniteMDP(np.full((2, 1, 2), 0.5), np.tile([0.0, 1.0], (2, 1, 1)), 1)
     env = gym.make("sb3_lmc/FiniteMDP-v0", mdp=coin)
     model = BPIUCRL("TabularPolicy", env, epsilon=0.01, seed=0)

@@ -9,8 +9,9 @@ import pytest
 from scipy import optimize, special, stats
 
 from sb3_lmc import BPIUCBVI, BPIUCRL, RFUCRL, UCBVI, RFExpress
+from sb3_lmc.confidence import thresholds
 from sb3_lmc.confidence.balls import largest_mean, largest_mean_given_leak
-from sb3_lmc.tabular import regret_backups, thresholds
+from sb3_lmc.tabular import regret_backups
 from sb3_lmc.tabular.counts import Counts
 from sb3_lmc.tabular.draws import binomial
 

@@ -57,11 +57,13 @@ class Coin(gym.Env):
 
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
+        self.steps = 0
         return self.start, {}
 
     def step(self, action):
         state = int(self.np_random.random() < self.heads)
-        return state, state * self.prize, self.ends, False, {}
+        self.steps += 1
+        return state, state * self.prize, self.ends, self.steps == 2, {}
 
 
 def patched():
@@ -150,7 +152,6 @@ class Relabelled(gym.ActionWrapper):
         (lambda: paying(abs), lambda: TransformReward(gym.make("sb3_lmc/RandomMDP-v0", n_states=3, n_actions=2), abs)),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The envs' counts are pooled")
 def test_a_certificate_stays_with_its_env(first, second):
     model = BPIUCRL("TabularPolicy", first(), epsilon=3, **FAST).learn(10**5)
     certificate = model.certificate
@@ -244,3 +245,31 @@ def test_the_bound_is_not_for_an_edited_table():
     model.save("model")
     assert not model.certificate.certified and not BPIUCRL.load("model").certificate.certified
     assert model.learn(0).certificate.certified and (model.policy.table == planned).all()
+
+
+def test_envs_that_differ_are_not_pooled_into_a_certificate():
+    env = DummyVecEnv([lambda: Relabelled(river()), lambda: Relabelled(river(), flip=1)])
+    model = BPIUCRL("TabularPolicy", env, reward_noise=True, **FAST)
+    with pytest.raises(AssumptionError, match=r"can't be pooled.*Relabelled\.flip"):
+        model.learn(60)
+    model.set_env(env, same_env=True)
+    assert model.learn(60).certificate.violation is None
+
+
+def test_a_table_of_the_users_own_settles_nothing_unless_it_is_simulated():
+    with pytest.raises(InputError, match=r"Give `reward_range`.*may leave out a rare outcome"):
+        BPIUCRL("TabularPolicy", Coin())
+    assert not BPIUCRL("TabularPolicy", Coin(), reward_range=(0, 1)).fixed_start
+    for model in (BPIUCRL("TabularPolicy", Coin(), simulate=True), BPIUCRL("TabularPolicy", "FrozenLake-v1")):
+        assert model.fixed_start and model.reward_range == (0, 1)
+
+
+@pytest.mark.parametrize("simulate", [False, True])
+def test_an_attribute_named_horizon_is_not_taken_on_trust(simulate, monkeypatch):
+    monkeypatch.setattr("sb3_lmc.tabular.known_model._TEST_STEPS", 100)
+    env = Coin()
+    env.horizon = 1
+    assert BPIUCRL("TabularPolicy", TimeLimit(env, 2), simulate=simulate, **FAST).horizon == 2
+    with pytest.raises(InputError, match="went on past 1 steps"):
+        BPIUCRL("TabularPolicy", env, simulate=simulate, **FAST).learn(10)
+    assert BPIUCRL("TabularPolicy", env, horizon=1, simulate=simulate, **FAST).learn(10).episodes == 10

@@ -1,4 +1,4 @@
-"""Keeping envs from replaying one another's luck, or their own, which would be counted as new evidence."""
+"""Independence of the envs' random streams. Random numbers that were used twice would count as new evidence."""
 
 import collections
 import copy
@@ -9,7 +9,6 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -29,31 +28,40 @@ _MOST_OBJECTS, _MOST_ITEMS = 2000, 200
 _ROUNDS, _STEPS, _FALSE_ALARM = 64, 16, 1e-9
 
 
-def _parts(value: Any) -> list[Any]:
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = (one for one in code.co_consts if isinstance(one, types.CodeType))
+    return [*code.co_names, *(name for one in inner for name in _names_in(one))]
+
+
+def _parts(value: Any, with_globals: bool) -> list[Any]:
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
         return [item for item, _ in zip(items, range(_MOST_ITEMS), strict=False)]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, types.FunctionType):
-        return [value.__closure__, value.__defaults__]
+        named = _names_in(value.__code__) if with_globals else []
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__, *map(value.__globals__.get, named)]
     if isinstance(value, types.CellType):
         return [] if value == types.CellType() else [value.cell_contents]
     if isinstance(value, types.MethodType | types.BuiltinMethodType):
-        return [value.__self__]
+        return [value.__self__, getattr(value, "__func__", None) if with_globals else None]
     return list(getattr(value, "__dict__", {}).values())
 
 
-def _generators(roots: list[Any]) -> Iterator[Any]:
+def reachable(roots: list[Any], with_globals: bool = False) -> list[Any]:
+    """The objects that these ones hold, directly or not, nearest first.
+
+    :param with_globals: A function also holds the global variables that it names.
+    """
     found, seen = list(roots), set(map(id, roots))
     for value in found:
-        if isinstance(value, GENERATORS):
-            yield value
-        elif len(found) < _MOST_OBJECTS:
-            for part in _parts(value):
+        if not isinstance(value, GENERATORS) and len(found) < _MOST_OBJECTS:
+            for part in _parts(value, with_globals):
                 if not isinstance(part, _LEAVES) and id(part) not in seen:
                     seen.add(id(part))
                     found.append(part)
+    return found
 
 
 def _reseed_one(env: gym.Env, index: int, seed: int, parent: int) -> None:
@@ -65,7 +73,7 @@ def _reseed_one(env: gym.Env, index: int, seed: int, parent: int) -> None:
         roots.append(torch.default_generator)
         random.seed(int(rng.integers(2**63)))
         np.random.seed(rng.integers(2**32, size=2))
-    for generator in _generators(roots):
+    for generator in (one for one in reachable(roots) if isinstance(one, GENERATORS)):
         fresh = int(rng.integers(2**63))
         if isinstance(generator, torch.Generator):
             generator.manual_seed(fresh)
@@ -86,7 +94,7 @@ def reseed(env: VecEnv, seed: int) -> None:
         in_each_env(env, _reseed_one, index, seed, os.getpid(), indices=[index])
 
 
-def refuse_shared_luck(env: VecEnv) -> None:
+def refuse_shared_streams(env: VecEnv) -> None:
     """Play the same actions again and again, and refuse envs that change from round to round, yet always agree."""
     masked = env.has_attr("action_masks")
     if env.num_envs == 1 or (masked and not isinstance(env.action_space, gym.spaces.Discrete)):
@@ -113,6 +121,6 @@ def refuse_shared_luck(env: VecEnv) -> None:
     log_orders = math.lgamma(_ROUNDS + 1) - sum(math.lgamma(count + 1) for count in rounds.values())
     if (env.num_envs - 1) * log_orders > -math.log(_FALSE_ALARM):
         raise InputError(
-            f"The {env.num_envs} envs all replay the same luck, so their episodes aren't independent. Draw it from "
-            "`self.np_random` after `super().reset(seed=seed)`, or use one env."
+            f"The {env.num_envs} envs all replay the same random numbers, so their episodes aren't independent. "
+            "Draw from `self.np_random` after `super().reset(seed=seed)`, or use one env."
         )

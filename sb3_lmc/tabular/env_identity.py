@@ -1,4 +1,4 @@
-"""The layer of the tabular agents that ties them to one environment: what is assumed of it, and which one it is."""
+"""The identity of a tabular agent's environment: which env gave its counts, and what is assumed of it."""
 
 import contextlib
 import warnings
@@ -9,19 +9,20 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_lmc.common.checks import InputError, flag
 from sb3_lmc.episodic.algorithm import EpisodicAlgorithm
-from sb3_lmc.episodic.stepping import episode_limit
+from sb3_lmc.episodic.stepping import time_limit
 from sb3_lmc.mdp import FiniteMDP
 from sb3_lmc.mdp.outcomes import read_range
 from sb3_lmc.persistence.saving import setting_names
-from sb3_lmc.tabular import known_model, luck, origin
+from sb3_lmc.tabular import env_description, known_model, random_streams
 from sb3_lmc.tabular.assumptions import Assumptions, default_facts
 
 
-class GroundedAlgorithm(EpisodicAlgorithm):
+class EnvBoundAlgorithm(EpisodicAlgorithm):
     """Settles an agent's assumptions, and notices when its settings or its env are not those that gave its counts."""
 
     _numbers_boxes = True
     _reward_free: ClassVar[bool] = False
+    _certifies: ClassVar[bool] = False
     policy: Any
     n_states: int
     episodes: int = 0
@@ -42,7 +43,7 @@ class GroundedAlgorithm(EpisodicAlgorithm):
         if self.env is None or not self.read_model:
             return None, "`read_model` is False"
         try:
-            return known_model.read_model(self.env, self.horizon, tested), ""
+            return known_model.read_model(self.env, self.horizon, tested, self._horizon_is_guessed), ""
         except known_model.NoModelError as error:
             return None, str(error)
 
@@ -54,13 +55,19 @@ class GroundedAlgorithm(EpisodicAlgorithm):
         if model is None and self.simulate and self.env is not None:
             raise InputError(f"`simulate` needs a model, but {obstacle}. Use `simulate=False` to step the env.")
         self._model_id = self._present_model = model and known_model.fingerprint(model, not self._reward_free)
-        self._origin = self._present = None if self.env is None else origin.describe(self.env, model is not None)
+        self._origin = self._present = (
+            None if self.env is None else env_description.describe(self.env, model is not None)
+        )
         self._other_env: str | None = None
-        if self._present and (reason := origin.mixture(self._present, model is not None)):
-            warnings.warn(
-                f"The envs' counts are pooled, which is sound only if they are alike: {reason}.", stacklevel=2
+        if self._certifies and self._present and (reason := env_description.mixture(self._present, model is not None)):
+            self._other_env = (
+                f"The envs' counts can't be pooled, because {reason}. Build them all alike, or use one env. If they "
+                "do behave alike, an agent takes your word with `set_env(env, same_env=True)`."
             )
-        self._fill_open_settings(model, obstacle)
+        if model is not None and self._certifies and not (self.simulate or known_model.is_vouched_for(self.env)):
+            self._fill_open_settings(None, known_model.NOT_VOUCHED_FOR)
+        else:
+            self._fill_open_settings(model, obstacle)
 
         noise = self.reward_noise and not self._reward_free
         self._assumptions = Assumptions(
@@ -138,14 +145,16 @@ class GroundedAlgorithm(EpisodicAlgorithm):
 
     def _before_reset(self, env: VecEnv) -> None:
         if not self.simulate and (self.n_envs > 1 or self._lifetime_steps):
-            luck.reseed(env, self._fresh_seed())
+            random_streams.reseed(env, self._fresh_seed())
 
     def _env_was_altered(self) -> bool:
         """Whether the env's time limit, settings or model have changed in place, or the model has lost our trust."""
-        if (episode_limit(self.env) or self.horizon) < self.horizon:
+        if (time_limit(self.env) or self.horizon) < self.horizon:
             return True
         if self.env and self._present and self._has_attributes:
-            found = origin.difference(self._present, origin.describe(self.env, self._present_model is not None), False)
+            found = env_description.difference(
+                self._present, env_description.describe(self.env, self._present_model is not None), False
+            )
             if found and found.certain:
                 return True
         if self._present_model is None:
@@ -160,30 +169,34 @@ class GroundedAlgorithm(EpisodicAlgorithm):
     def _note_running_state(self) -> None:
         """After stepping the env, stop taking for a setting whatever has changed meanwhile."""
         if self.env and self._present and self._has_attributes:
-            origin.forget_what_moved(self._present, origin.describe(self.env, self._present_model is not None))
+            env_description.forget_what_moved(
+                self._present, env_description.describe(self.env, self._present_model is not None)
+            )
 
     def _take_origin(self, state: dict[str, Any]) -> None:
         """Note where the counts in `state` came from, and whether the present env may be another."""
         model_id, earlier, present = state["model_id"], state.get("origin"), self._present
         if len({self._present_model, model_id} - {None}) > 1:
             raise InputError("The counts come from an env with another model. Use that env, or start a new agent.")
-        self._other_env = None
+        # Envs that differ among themselves stay refused, unless the user or the env of earlier counts vouches for them.
+        if state.get("same_env") or len(state["counts.count"]):
+            self._other_env = None
         if present is None:
             self._model_id, self._origin = model_id, earlier
             return
         found, same_model = None, bool(model_id and self._present_model)
         if len(state["counts.count"]) and earlier is not None:
-            found = origin.difference(earlier, present, same_model)
+            found = env_description.difference(earlier, present, same_model)
         elif len(state["counts.count"]) and not (same_model and all(one["modelled"] for one in present["envs"])):
             # The first release kept no origin, but read a model only from an env with no changing wrapper.
             wrapped = present["vector"] or any(len(one["class or wrappers"]) > 1 for one in present["envs"])
             if model_id and not same_model and (wrapped or (state["simulated"] and self.read_model)):
-                found = origin.Difference(True, "its own can't be trusted, under its class or wrappers")
+                found = env_description.Difference(True, "its own can't be trusted, under its class or wrappers")
             else:
-                found = origin.Difference(False, "the file keeps no description to compare it with")
+                found = env_description.Difference(False, "the file keeps no description to compare it with")
         if found:
             first = earlier["name"] if earlier else "an env with a model" if model_id else "an unnamed env"
-            message = origin.mismatch(first, present["name"], found.reason)
+            message = env_description.mismatch(first, present["name"], found.reason)
             if found.certain:
                 self._other_env = message
             elif not state.get("same_env"):

@@ -9,8 +9,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_lmc.episodic.stepping import in_each_env
 from sb3_lmc.persistence.env_state import layers_of
-from sb3_lmc.tabular import wrapping
-from sb3_lmc.tabular.settings_of import HARMLESS, OPAQUE, attributes, digest
+from sb3_lmc.tabular import wrappers
+from sb3_lmc.tabular.env_attributes import HARMLESS, OPAQUE, attributes, digest
 
 
 class Difference(NamedTuple):
@@ -22,14 +22,14 @@ class Difference(NamedTuple):
 
 def _name_one(env: gym.Env) -> str:
     inner = env.unwrapped
-    wrappers = [type(layer).__name__ for layer in wrapping.changers(env)]
-    return " in ".join([inner.spec.id if inner.spec else type(inner).__name__, *wrappers[::-1]])
+    names = [type(layer).__name__ for layer in wrappers.changers(env)]
+    return " in ".join([inner.spec.id if inner.spec else type(inner).__name__, *names[::-1]])
 
 
 def env_name(env: VecEnv) -> str:
     """Each kind of env in a VecEnv, with any wrappers that may change it."""
     kinds = " and ".join(dict.fromkeys(in_each_env(env, _name_one)))
-    return " in ".join(filter(None, [kinds, *wrapping.vector_changers(env)[::-1]]))
+    return " in ".join(filter(None, [kinds, *wrappers.vector_changers(env)[::-1]]))
 
 
 def _settings(layers: list[Any], prefix: str = "") -> dict[str, dict[str, str]]:
@@ -41,18 +41,18 @@ def _settings(layers: list[Any], prefix: str = "") -> dict[str, dict[str, str]]:
 
 
 def _describe_one(env: gym.Env, has_model: bool) -> dict[str, Any]:
-    inner, wrappers = env.unwrapped, wrapping.changers(env)
+    inner, changers = env.unwrapped, wrappers.changers(env)
     # Our own envs step by their models, which then say all that there is to say.
     modelled = has_model and type(inner).__module__.startswith("sb3_lmc.")
-    layers = [*wrappers, inner]
+    layers = [*changers, inner]
     found: dict[str, Any] = {
         "modelled": modelled,
         "class or wrappers": [type(layer).__name__ for layer in layers],
-        "replaced methods": [wrapping.patched_methods(layer) for layer in layers],
+        "replaced methods": [wrappers.patched_methods(layer) for layer in layers],
         "arguments": None,
         **_settings([] if modelled else layers),
     }
-    for place, layer in enumerate(wrappers):
+    for place, layer in enumerate(changers):
         recorded = vars(layer).get("_saved_kwargs") or {}
         found["unread"] |= {f"{place} {type(layer).__name__}'s argument {k}": digest(v) for k, v in recorded.items()}
     if inner.spec is not None:
@@ -67,7 +67,7 @@ def describe(env: VecEnv, has_model: bool = False) -> dict[str, Any]:
 
     :param has_model: Its model is trusted.
     """
-    names = wrapping.vector_changers(env)
+    names = wrappers.vector_changers(env)
     outer = [layer for layer in layers_of(env) if isinstance(layer, VecEnvWrapper) and type(layer).__name__ in names]
     shared, envs = _settings(outer, "vector"), list[dict[str, Any]]()
     for one in in_each_env(env, _describe_one, has_model):

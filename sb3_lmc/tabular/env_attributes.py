@@ -20,9 +20,10 @@ import numpy as np
 import torch
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_lmc.episodic.stepping import is_ours
 from sb3_lmc.mdp import FiniteMDP
 from sb3_lmc.tabular.known_model import fingerprint
-from sb3_lmc.tabular.luck import GENERATORS
+from sb3_lmc.tabular.random_streams import GENERATORS
 
 # Stands for a value that can't be seen into.
 OPAQUE = "opaque"
@@ -148,5 +149,7 @@ def attributes(layer: Any) -> tuple[dict[str, str], dict[str, str]]:
         current = {name: vars(layer).get(name, value) for name, value in layer._saved_kwargs.items()}
         return {name: digest(value) for name, value in current.items() if name != "env"}, {}
     named, written = _reach(type(layer), _ENTRIES)
-    lasting = {name: digest(value) for name, value in vars(layer).items() if name not in written | HARMLESS | _PLUMBING}
+    # In someone else's env, an attribute named `horizon` may mean anything.
+    harmless = HARMLESS if is_ours(layer) else HARMLESS - {"horizon"}
+    lasting = {name: digest(value) for name, value in vars(layer).items() if name not in written | harmless | _PLUMBING}
     return {k: v for k, v in lasting.items() if k in named}, {k: v for k, v in lasting.items() if k not in named}

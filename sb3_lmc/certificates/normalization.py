@@ -1,0 +1,133 @@
+"""Giving a model the observation statistics that it was trained with, or refusing to judge it without them."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+
+from sb3_lmc.common.checks import InputError
+from sb3_lmc.episodic.stepping import held_at
+
+# The steps and resets that show how far an env's observations move, and the factor by which a move may exceed that.
+_PILOT_STEPS, _PILOT_RESETS, _MARGIN = 1000, 20, 1.5
+
+
+def normalizer_of(env: VecEnv) -> VecNormalize | None:
+    """The VecNormalize that changes an env's observations, if it has one."""
+    found = unwrap_vec_normalize(env)
+    return found if found and found.norm_obs else None
+
+
+def _boxes(model: Any, batch: Any) -> list[tuple[spaces.Box, np.ndarray]]:
+    """The parts of a batch of observations that a VecNormalize could change, each with its space."""
+    space = model.observation_space
+    parts = [(space[key], batch[key]) for key in space] if isinstance(space, spaces.Dict) else [(space, batch)]
+    return [(part, np.asarray(values)) for part, values in parts if isinstance(part, spaces.Box)]
+
+
+def was_normalized(model: Any) -> bool | None:
+    """Whether a model that has no VecNormalize now was trained in one, or None if it shows no sign either way.
+
+    SB3 saves no statistics with a model, but it does save the last observation as the model saw it, in `_last_obs`,
+    and a raw one, in `_last_original_obs`.
+    """
+    if getattr(model, "_needs_vec_normalize", False):
+        return True
+    if not isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm) or not model.num_timesteps:
+        return None
+    if model._last_original_obs is None or not (raw := _boxes(model, model._last_original_obs)):
+        return False
+    if model._last_obs is not None:
+        shown = _boxes(model, model._last_obs)
+        # With an env and a last observation, it is still in the env that it was trained in. VecNormalize gives float32.
+        if model.get_env() is not None or all(values.dtype != np.float32 for _, values in shown):
+            return False
+        for (space, values), (_, original) in zip(shown, raw, strict=True):
+            if (values.dtype, values.shape) != (original.dtype, original.shape):
+                return True
+            if _inside(space, original) and not _inside(space, values):
+                return True
+    # An on-policy model keeps a raw observation only in a VecNormalize. An off-policy one always keeps the one before.
+    return True if isinstance(model, OnPolicyAlgorithm) else None
+
+
+def _inside(space: spaces.Box, values: np.ndarray) -> bool:
+    return bool(((space.low <= values) & (values <= space.high)).all())
+
+
+def _floats(model: Any, batch: Any) -> np.ndarray:
+    parts = [values for space, values in _boxes(model, batch) if space.dtype == np.float32]
+    return np.concatenate([values.reshape(len(values), -1) for values in parts], axis=1).astype(float)
+
+
+def _saw_other_observations(model: Any, env: VecEnv) -> bool:
+    """Whether an off-policy model's last observation can't have followed the raw one in `env`, by a step or a reset.
+
+    Half of the pilot's actions are the model's own and half are random, as its last ones in training may have been.
+    """
+    if not (isinstance(model, OffPolicyAlgorithm) and model.num_timesteps) or model._last_obs is None:
+        return False
+    if env.has_attr("action_masks"):
+        return False
+    last, space = _floats(model, model._last_obs), copy.deepcopy(env.action_space)
+    space.seed(0)
+    with held_at(env, "allow_early_resets", True):
+        starts = np.concatenate([_floats(model, seen := env.reset()) for _ in range(_PILOT_RESETS)])
+        largest = np.zeros(last.shape[1])
+        for step in range(steps := max(_PILOT_STEPS // env.num_envs, 2)):
+            before, actions = _floats(model, seen), np.array([space.sample() for _ in range(env.num_envs)])
+            own = step < steps // 2
+            seen, _, dones, _ = env.step(model.predict(seen, deterministic=True)[0] if own else actions)  # type: ignore[arg-type]
+            largest = np.maximum(largest, abs(_floats(model, seen) - before)[~dones].max(axis=0, initial=0))
+    # A coordinate that never moved in the pilot, such as a flag, says nothing.
+    stepped = (abs(last - _floats(model, model._last_original_obs)) <= _MARGIN * largest) | (largest == 0)
+    was_reset = abs(last - starts.mean(axis=0)) <= _MARGIN * np.ptp(starts, axis=0) + 1e-6 * abs(last)
+    return not ((stepped.all(axis=1) & largest.any()) | was_reset.all(axis=1)).all()
+
+
+def _same_statistics(first: VecNormalize, second: VecNormalize) -> bool:
+    def numbers(one: VecNormalize) -> list[Any]:
+        parts = one.obs_rms.values() if isinstance(one.obs_rms, dict) else [one.obs_rms]
+        return [one.clip_obs, *((part.mean.tolist(), part.var.tolist()) for part in parts)]
+
+    return first is second or numbers(first) == numbers(second)
+
+
+def _is_unused(statistics: VecNormalize) -> bool:
+    found = statistics.obs_rms
+    return all(part.count < 1 for part in (found.values() if isinstance(found, dict) else [found]))
+
+
+def statistics_for(policy: Any, env: VecEnv, given: Any, name: str, alone: bool = True) -> VecNormalize | None:
+    """What normalises a policy's observations, given the argument called `name`.
+
+    :param alone: There is no other policy that the env's VecNormalize could be meant for.
+    """
+    shared, own = normalizer_of(env), getattr(policy, "_vec_normalize_env", None)
+    if isinstance(given, VecNormalize):
+        return given
+    if given is False or (given is True and shared):
+        return shared if given else None
+    if given is not None:
+        raise InputError(f"`{name}` must be a VecNormalize, False, or True if the env has one, not {given!r}.")
+    if own is not None:
+        return None if not own.norm_obs else shared if shared and _same_statistics(own, shared) else own
+    if (needed := was_normalized(policy)) is False or not (hasattr(policy, "predict") or callable(policy)):
+        return None
+    if shared is None and (needed or _saw_other_observations(policy, env)):
+        raise InputError(
+            f"The model was trained in a VecNormalize, whose statistics its file doesn't hold. Give them as `{name}`. "
+            f"If it did see raw observations, say so with `{name}=False`."
+        )
+    if shared and needed and _is_unused(shared):
+        raise InputError(f"The env's VecNormalize is new. Load the one that the model was trained in, as `{name}`.")
+    if shared and not (alone or needed):
+        raise InputError(
+            "The env normalises its observations, and one policy doesn't say whether it needs that. Set "
+            f"`{name}` to True, False or its own VecNormalize."
+        )
+    return shared
