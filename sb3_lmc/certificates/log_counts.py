@@ -40,11 +40,6 @@ def _allow_for_censoring(n_outcomes: int, log_union: float, rows: np.ndarray, ce
             row.leak = -math.expm1(-row.rate)
 
 
-def _first_of_each(codes: np.ndarray) -> np.ndarray:
-    """Where each code first appears, for codes that are numbered in that order."""
-    return np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
-
-
 class CountedLog:
     """The outcomes of a log's rows from `first` on. The state after the listed ones stands for all the others.
 
@@ -82,12 +77,15 @@ class CountedLog:
             reward[rng.random(len(kept)) < chance] = known.reward_range[1]
         else:
             reward[reached == other] = known.reward_range[0]
-        outcome = pd.factorize((row * known.n_states + reached) * 2 + ends)[0]
+        outcome = pd.factorize((row * known.n_states + reached) * 2 + ends, sort=True)[0]
         paid = pd.factorize(reward.astype(np.float32))[0]
         if not known.reward_noise:
             self._check_rewards(np.flatnonzero(~by_reward), outcome, paid)
-        self._group = pd.factorize(outcome * (paid.max() + 1) + paid)[0]
-        self._outcomes = tuple(column[_first_of_each(self._group)] for column in (row, reached, ends, reward))
+        # Sorted, each row's outcomes lie side by side in the counts, which makes a backup several times quicker.
+        self._group = pd.factorize(outcome * (paid.max() + 1) + paid, sort=True)[0]
+        example = np.empty(self._group.max() + 1, np.int64)
+        example[self._group] = np.arange(len(kept))
+        self._outcomes = tuple(column[example] for column in (row, reached, ends, reward))
         self._censored = np.flatnonzero(censored)
         self.counts_by_reward = bool(by_reward.any()) and not known.reward_noise
         if self.counts_by_reward:

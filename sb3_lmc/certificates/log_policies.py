@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from sb3_lmc.certificates.function_checks import steady_answers
 from sb3_lmc.certificates.logs import Log
-from sb3_lmc.certificates.named_policy import NamedPolicy, as_named
+from sb3_lmc.certificates.named_policy import OTHER, NamedPolicy, as_named
 from sb3_lmc.certificates.names import name_of
 from sb3_lmc.certificates.normalization import was_normalized
 from sb3_lmc.certificates.tabulating import tabulate
@@ -31,7 +31,7 @@ def _states_as_logged(log: Log) -> dict[Any, Any]:
     return dict(zip(names, map(str.strip, cells) if log.sheet.is_text else cells, strict=True))
 
 
-def _from_function(function: Any, log: Log) -> NamedPolicy:
+def _from_function(function: Any, log: Log, listed: list[Any]) -> NamedPolicy:
     def ask(state: Any) -> Any:
         # A rule may leave out some states. One that the bounds need is reported later.
         try:
@@ -40,6 +40,8 @@ def _from_function(function: Any, log: Log) -> NamedPolicy:
             return None
 
     cells = _states_as_logged(log)
+    as_text = all(isinstance(cell, str) for cell in cells.values())
+    cells = {name: str(name) if as_text else name for name in listed if name != OTHER} | cells
     answers = steady_answers(ask, list(cells.values()), function)
     if not (pairs := [pair for pair in zip(cells, answers, strict=True) if pair[1] is not None]):
         example = next(iter(cells.values()))
@@ -76,7 +78,7 @@ def policy_for_log(
     if hasattr(policy, "predict"):
         return _from_model(policy, horizon)
     if callable(policy):
-        return _from_function(policy, log)
+        return _from_function(policy, log, states or [])
     table = np.atleast_1d(finite_array("policy", policy))
     n_states = table.shape[min(table.ndim - 1, 1)]
     n_actions = len(actions) if actions else table.shape[2] if table.ndim == 3 else int(table.max(initial=0)) + 1

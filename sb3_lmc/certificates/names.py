@@ -4,6 +4,7 @@ import ast
 import contextlib
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,7 +28,7 @@ def name_of(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, str):
-        text = value.strip()
+        text = unicodedata.normalize("NFC", value.strip())
         if whole := _WHOLE.fullmatch(text):
             return int(whole[1])
         if _FRACTION.fullmatch(text) and repr(float(text)) == text:

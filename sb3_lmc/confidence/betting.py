@@ -14,7 +14,7 @@ MIN_WIDTH = 1e-5
 # The most of its wealth that a bettor can lose on one sample.
 _RISK = 0.75
 # For a batch of samples: the shares of its wealth that each of several bettors stakes, and the grid of the samples.
-_FRACTIONS, _GRID = 0.99 / 3.0 ** np.arange(8), 10**6
+_FRACTIONS, _GRID = 0.99 / 3.0 ** np.arange(8), 10**5
 
 
 @kernel()

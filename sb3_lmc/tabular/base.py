@@ -29,7 +29,7 @@ MAX_COUNT = 2**62 - 1
 # Transitions to queue before they are counted and checked, if no replanning comes first.
 QUEUE_LENGTH = 2048
 # The most that an agent or a certificate holds at once for each step and state, and for each action there.
-_BYTES_PER_STATE, _BYTES_PER_ACTION = 200, 160
+_BYTES_PER_STATE, _BYTES_PER_ACTION = 200, 200
 
 
 def check_tables(horizon: int, n_states: int, n_actions: int) -> None:

@@ -97,6 +97,7 @@ def test_no_data_are_asked_for_where_episodes_end():
         lambda log: "\ufeff" + log.to_csv(index=False, lineterminator="\r\n"),
         lambda log: "sep=;\nMy log\n\n" + log.to_csv(index=False, sep=";", decimal=",") + ";;;;;\n\n",
         lambda log: log.iloc[:, ::-1].rename(columns=lambda name: name.replace("_", " ").title()).to_csv(sep="\t"),
+        lambda log: log.to_csv().replace("é", "e\u0301", 1),
         lambda log: log.assign(terminated=0, episode=log["episode"] * 1.0).to_csv(index=False, quoting=1),
         lambda log: log.sort_values("episode", kind="stable").to_csv(index=False).replace("False", " FALSE "),
     ],

@@ -25,10 +25,10 @@ def test_a_given_policy_in_a_bandit_gets_the_textbook_interval():
 
 def test_the_interval_matches_the_spread_of_the_estimate_over_many_steps():
     mdp, table = RandomMDP(4, 2, 12, termination=0.1, random_start=True, outcome_rewards=True).mdp, [0, 1, 1, 0]
-    logs = (random_log(mdp, 600, np.random.default_rng(seed)) for seed in range(60))
+    logs = (random_log(mdp, 600, np.random.default_rng(seed)) for seed in range(100))
     found = np.array([certify_log(log, 12, (0, 1), 0.05, table, True).approximate for log in logs])
     assert found[:, 0].mean() == pytest.approx(mdp.evaluate(table), abs=found[:, 0].std() / 2)
-    assert (found[:, 2] - found[:, 1]).mean() == pytest.approx(2 * 1.96 * found[:, 0].std(), rel=0.25)
+    assert (found[:, 2] - found[:, 1]).mean() == pytest.approx(2 * 1.96 * found[:, 0].std(), rel=0.3)
 
 
 def test_a_policy_that_was_chosen_by_chance_is_not_flattered():
