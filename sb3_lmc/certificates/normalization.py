@@ -14,6 +14,8 @@ from sb3_lmc.episodic.stepping import held_at
 
 # The steps and resets that show how far an env's observations move, and the factor by which a move may exceed that.
 _PILOT_STEPS, _PILOT_RESETS, _MARGIN = 1000, 20, 1.5
+# The factor by which an observation must be further from the pilot's than any raw one is, to be taken as normalised.
+_OUTLIER = 10
 
 
 def normalizer_of(env: VecEnv) -> VecNormalize | None:
@@ -64,29 +66,51 @@ def _floats(model: Any, batch: Any) -> np.ndarray:
     return np.concatenate([values.reshape(len(values), -1) for values in parts], axis=1).astype(float)
 
 
-def _saw_other_observations(model: Any, env: VecEnv) -> bool:
-    """Whether an off-policy model's last observation can't have followed the raw one in `env`, by a step or a reset.
+def _pilot(model: Any, env: VecEnv) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Some of the env's first observations, some later ones, and the largest move of each coordinate in one step.
 
-    Half of the pilot's actions are the model's own and half are random, as its last ones in training may have been.
+    Half of the actions are the model's own and half are random, as its last ones in training may have been.
     """
+    space, steps, later = copy.deepcopy(env.action_space), max(_PILOT_STEPS // env.num_envs, 2), []
+    space.seed(0)
+    with held_at(env, "allow_early_resets", True):
+        resets = [env.reset() for _ in range(_PILOT_RESETS)]
+        starts, seen = np.concatenate([_floats(model, one) for one in resets]), resets[-1]
+        largest = np.zeros(starts.shape[1])
+        for step in range(steps):
+            before, actions = _floats(model, seen), np.array([space.sample() for _ in range(env.num_envs)])
+            seen, _, dones, _ = env.step(model.predict(seen, deterministic=True)[0] if step < steps // 2 else actions)
+            later.append(_floats(model, seen))
+            largest = np.maximum(largest, abs(later[-1] - before)[~dones].max(axis=0, initial=0))
+    return starts, np.concatenate(later), largest
+
+
+def _is_outlier(last: np.ndarray, raw: np.ndarray, seen: np.ndarray) -> bool:
+    """Whether `last` is far less like the `seen` observations than `raw` is, by the Mahalanobis distance.
+
+    The squares of the coordinates are included, so that it shows a broken identity such as cos² + sin² = 1.
+    """
+    continuous = np.flatnonzero((np.diff(np.sort(seen, axis=0), axis=0) > 0).sum(axis=0) > _PILOT_RESETS)[:100]
+    points = np.concatenate([seen, raw, last])[:, continuous]
+    points = (points - points[: len(seen)].mean(axis=0)) / points[: len(seen)].std(axis=0)
+    features = np.column_stack([np.ones(len(points)), points, points**2])
+    moments = features[: len(seen)].T @ features[: len(seen)] / len(seen) + 1e-8 * np.eye(features.shape[1])
+    distances = np.sqrt((features * np.linalg.solve(moments, features.T).T).sum(axis=1))
+    return bool(distances[-len(last) :].max() > _OUTLIER * distances[: -len(last)].max())
+
+
+def _saw_other_observations(model: Any, env: VecEnv) -> bool:
+    """Whether an off-policy model's last observation can't have followed its raw one in `env`, by a step or a reset."""
     if not (isinstance(model, OffPolicyAlgorithm) and model.num_timesteps) or model._last_obs is None:
         return False
     if env.has_attr("action_masks"):
         return False
-    last, space = _floats(model, model._last_obs), copy.deepcopy(env.action_space)
-    space.seed(0)
-    with held_at(env, "allow_early_resets", True):
-        starts = np.concatenate([_floats(model, seen := env.reset()) for _ in range(_PILOT_RESETS)])
-        largest = np.zeros(last.shape[1])
-        for step in range(steps := max(_PILOT_STEPS // env.num_envs, 2)):
-            before, actions = _floats(model, seen), np.array([space.sample() for _ in range(env.num_envs)])
-            own = step < steps // 2
-            seen, _, dones, _ = env.step(model.predict(seen, deterministic=True)[0] if own else actions)  # type: ignore[arg-type]
-            largest = np.maximum(largest, abs(_floats(model, seen) - before)[~dones].max(axis=0, initial=0))
+    last, raw = _floats(model, model._last_obs), _floats(model, model._last_original_obs)
+    starts, later, largest = _pilot(model, env)
     # A coordinate that never moved in the pilot, such as a flag, says nothing.
-    stepped = (abs(last - _floats(model, model._last_original_obs)) <= _MARGIN * largest) | (largest == 0)
-    was_reset = abs(last - starts.mean(axis=0)) <= _MARGIN * np.ptp(starts, axis=0) + 1e-6 * abs(last)
-    return not ((stepped.all(axis=1) & largest.any()) | was_reset.all(axis=1)).all()
+    stepped = ((abs(last - raw) <= _MARGIN * largest) | (largest == 0)).all(axis=1) & largest.any()
+    was_reset = (abs(last - starts.mean(axis=0)) <= _MARGIN * np.ptp(starts, axis=0) + 1e-6 * abs(last)).all(axis=1)
+    return not (stepped | was_reset).all() or _is_outlier(last, raw, np.concatenate([starts, later]))
 
 
 def _same_statistics(first: VecNormalize, second: VecNormalize) -> bool:

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from stable_baselines3 import A2C, DQN
+from stable_baselines3 import A2C, DQN, SAC
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_lmc import EpsilonDQN, cli
@@ -101,3 +101,15 @@ def test_the_command_finds_the_statistics_that_were_saved_with_a_model(monkeypat
     for name in ("Thermostat-v0", "rl_model_100_steps.zip"):
         assert command(name) == 0 and json.loads(Path(name, "certificate.json").read_bytes())["mean"] == 2
     assert command("best_model") == 2 and "may be from another step" in capsys.readouterr().err
+
+
+def test_an_off_policy_model_is_found_out_where_normalised_observations_look_like_raw_ones():
+    env = VecNormalize(DummyVecEnv([lambda: gym.make("Pendulum-v1")]))
+    SAC("MlpPolicy", env, learning_starts=999, buffer_size=9, policy_kwargs={"net_arch": []}, seed=0).learn(9).save(
+        "sac"
+    )
+    model = SAC.load("sac")
+    # Both are inside the space and a small step apart, but the second is not on the unit circle.
+    model._last_original_obs, model._last_obs = np.float32([[[0.6, 0.8, 1]], [[0.5, 0.7, 1]]])
+    with pytest.raises(InputError, match="was trained in a VecNormalize"):
+        certify_value(model, "Pendulum-v1", (-20, 0), max_episodes=1, horizon=1, seed=0)
