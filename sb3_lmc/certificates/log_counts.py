@@ -35,7 +35,7 @@ def _allow_for_censoring(n_outcomes: int, log_union: float, rows: np.ndarray, ce
     for i in range(len(rows)):
         row = rows[i]
         if censored[i]:
-            for seen in range(max(row.seen - 1, 1), min(row.seen + censored[i], n_outcomes) + 1):
+            for seen in range(max(row.seen - 2, 1), min(row.seen + censored[i], n_outcomes) + 1):
                 row.rate = max(row.rate, rates(MIXTURE, n_outcomes, log_union, -math.inf, float(row.total), seen)[0])
             row.leak = -math.expm1(-row.rate)
 
