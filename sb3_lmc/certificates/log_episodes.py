@@ -20,6 +20,7 @@ class Episodes:
     :param ended: A flag says that the episode ended here, for whatever reason.
     :param terminated: It is known to have terminated.
     :param doubtful: It is `done`, and either a termination or a time limit could have caused that.
+    :param masked: It is `done` because it is `truncated`, which would hide a termination at the same step.
     :param ids: The episodes' names, if the log has them.
     """
 
@@ -29,6 +30,7 @@ class Episodes:
     ended: np.ndarray
     terminated: np.ndarray
     doubtful: np.ndarray
+    masked: np.ndarray
     ids: list[Any] | None
 
     @property
@@ -75,14 +77,17 @@ def find_episodes(sheet: Sheet, jumps: np.ndarray, horizon: int) -> Episodes:
     if written is not None:
         _check_steps(sheet, order, written[order], step)
 
-    doubtful = np.zeros(len(step), bool)
-    if "terminated" not in frame and "truncated" in frame:
-        terminated = done & ~truncated
+    doubtful = masked = np.zeros(len(step), bool)
+    if "terminated" not in frame and (truncated & ~done).any():
+        # A truncation doesn't set `done`, as after `state, reward, done, truncated, info = env.step(action)`.
+        terminated = done
+    elif "terminated" not in frame and "truncated" in frame:
+        terminated, masked = done & ~truncated, truncated
     elif "terminated" not in frame:
         # No episode outlasts a time limit, so a limit can have ended only the longest ones.
         doubtful = done & (step == step.max())
         terminated = done & ~doubtful
-    return Episodes(order, episode, step, ended[order], terminated, doubtful, ids)
+    return Episodes(order, episode, step, ended[order], terminated, doubtful, masked, ids)
 
 
 def _check_steps(sheet: Sheet, order: np.ndarray, written: np.ndarray, step: np.ndarray) -> None:

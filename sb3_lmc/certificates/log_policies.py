@@ -10,7 +10,7 @@ from sb3_lmc.certificates.function_checks import steady_answers
 from sb3_lmc.certificates.logs import Log
 from sb3_lmc.certificates.named_policy import OTHER, NamedPolicy, as_named
 from sb3_lmc.certificates.names import name_of
-from sb3_lmc.certificates.normalization import was_normalized
+from sb3_lmc.certificates.normalization import is_in_doubt, was_normalized
 from sb3_lmc.certificates.tabulating import tabulate
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.episodic.states import StateIndex
@@ -58,6 +58,11 @@ def _from_model(model: Any, horizon: int) -> NamedPolicy:
         raise InputError(
             "The model was trained in a VecNormalize, whose statistics its file doesn't hold. Give a function that "
             "normalises a state and returns the model's action."
+        )
+    if statistics is None and is_in_doubt(model):
+        raise InputError(
+            "The model doesn't show whether it was trained in a VecNormalize. Load it without an env, or give a "
+            "function that returns its action."
         )
     check_tables(horizon, index.n_states, int(space.n))
     own = [name_of(index.observation_of(state)) for state in range(index.n_states)]

@@ -166,6 +166,9 @@ def _assumptions(
         "`done` marks a termination, or one time limit that is the same for every episode": (
             "done" in columns and not columns & {"terminated", "truncated"}
         ),
+        "a step that is `done` and `truncated` did not also terminate, if its transition never does elsewhere": (
+            {"done", "truncated"} <= columns and "terminated" not in columns
+        ),
         "the final outcomes that the log doesn't name are no more than the listed states": by_reward,
         "the best policy is the best of those that take only the logged or listed actions": True,
     }

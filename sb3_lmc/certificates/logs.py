@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sb3_lmc.certificates.log_episodes import ENDINGS, check_unbroken, find_episodes
+from sb3_lmc.certificates.log_episodes import ENDINGS, Episodes, check_unbroken, find_episodes
 from sb3_lmc.certificates.minari_logs import from_minari
 from sb3_lmc.certificates.names import numbered, sorted_names
 from sb3_lmc.certificates.sheets import Sheet
@@ -101,6 +101,17 @@ def _coded(*columns: pd.Series) -> tuple[list[Any], list[np.ndarray]]:
     return names, [np.array([*map(places.get, own), -1], np.int32)[codes] for codes, own in found]
 
 
+def _may_have_terminated(found: Episodes, horizon: int, *transition: np.ndarray) -> np.ndarray:
+    """The `masked` rows before the horizon, but for those whose transition never terminates and as often goes on."""
+    if not (masked := found.masked & (found.step < horizon - 1)).any():
+        return masked
+    kind = np.zeros(len(masked), np.int64)
+    for column in transition:
+        kind = _rank(kind * (int(column.max()) + 2) + column + 1)
+    ends, cuts, others = (np.bincount(kind, rows) for rows in (found.terminated, masked, ~found.ended))
+    return masked & ((ends > 0) | (others < cuts))[kind]
+
+
 def read_log(
     source: Any,
     horizon: int,
@@ -130,7 +141,8 @@ def read_log(
     state, action, reward, reached, missing = (one[found.position] for one in (state, action, reward, reached, missing))
     check_unbroken(sheet, found, state, reached, states, horizon)
     reached = np.where(found.last, np.where(missing, -1, reached), np.roll(state, -1))
-    final, exact = found.terminated | (found.step == horizon - 1), (reached >= 0) & ~found.doubtful
+    doubtful = found.doubtful | _may_have_terminated(found, horizon, state, action, reached)
+    final, exact = found.terminated | (found.step == horizon - 1), (reached >= 0) & ~doubtful
     return Log(
         sheet,
         states,

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from gymnasium import spaces
 
-from sb3_lmc.certificates.sheets import PARQUET, check_rows
+from sb3_lmc.certificates.sheets import check_rows, is_parquet
 from sb3_lmc.common.checks import InputError, require_extra
 from sb3_lmc.common.memory import require_memory
 
@@ -63,7 +63,7 @@ def from_minari(log: Any) -> Any:
     Any other log is returned as it is.
     """
     by_id = isinstance(log, str) and log.startswith("minari:")
-    if by_id or (isinstance(log, str | os.PathLike) and Path(log).is_dir() and Path(log).suffix not in PARQUET):
+    if by_id or (isinstance(log, str | os.PathLike) and Path(log).is_dir() and not is_parquet(Path(log))):
         if not (by_id or any(Path(log, inner, "metadata.json").is_file() for inner in ("", "data"))):
             raise InputError(f"{log} is a folder, and holds no Minari dataset. Give a CSV or Parquet file.")
         require_extra("minari", "minari", "h5py")

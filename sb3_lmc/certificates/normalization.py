@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_lmc.common.checks import InputError
@@ -16,6 +17,8 @@ from sb3_lmc.episodic.stepping import held_at
 _PILOT_STEPS, _PILOT_RESETS, _MARGIN = 1000, 20, 1.5
 # The factor by which an observation must be further from the pilot's than any raw one is, to be taken as normalised.
 _OUTLIER = 10
+# The share of normalised observations that may pass for raw ones, in an env where a pass is taken as a sign.
+_MOST_MISSED = 0.01
 
 
 def normalizer_of(env: VecEnv) -> VecNormalize | None:
@@ -28,7 +31,10 @@ def _boxes(model: Any, batch: Any) -> list[tuple[spaces.Box, np.ndarray]]:
     """The parts of a batch of observations that a VecNormalize could change, each with its space."""
     space = model.observation_space
     parts = [(space[key], batch[key]) for key in space] if isinstance(space, spaces.Dict) else [(space, batch)]
-    return [(part, np.asarray(values)) for part, values in parts if isinstance(part, spaces.Box)]
+    # VecNormalize gives a model of images another space, so one that has an image's space saw them raw.
+    return [
+        (one, np.asarray(values)) for one, values in parts if isinstance(one, spaces.Box) and not is_image_space(one)
+    ]
 
 
 def was_normalized(model: Any) -> bool | None:
@@ -37,8 +43,9 @@ def was_normalized(model: Any) -> bool | None:
     SB3 saves no statistics with a model, but it does save the last observation as the model saw it, in `_last_obs`,
     and a raw one, in `_last_original_obs`.
     """
-    if getattr(model, "_needs_vec_normalize", False):
-        return True
+    # Our own agents' files record it.
+    if (recorded := getattr(model, "__dict__", {}).get("_needs_vec_normalize")) is not None:
+        return bool(recorded)
     if not isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm) or not model.num_timesteps:
         return None
     if model._last_original_obs is None or not (raw := _boxes(model, model._last_original_obs)):
@@ -55,6 +62,11 @@ def was_normalized(model: Any) -> bool | None:
                 return True
     # An on-policy model keeps a raw observation only in a VecNormalize. An off-policy one always keeps the one before.
     return True if isinstance(model, OnPolicyAlgorithm) else None
+
+
+def is_in_doubt(model: Any) -> bool:
+    """Whether a model is a trained off-policy one whose file doesn't settle if it was trained in a VecNormalize."""
+    return isinstance(model, OffPolicyAlgorithm) and bool(model.num_timesteps) and was_normalized(model) is None
 
 
 def _inside(space: spaces.Box, values: np.ndarray) -> bool:
@@ -79,14 +91,16 @@ def _pilot(model: Any, env: VecEnv) -> tuple[np.ndarray, np.ndarray, np.ndarray]
         largest = np.zeros(starts.shape[1])
         for step in range(steps):
             before, actions = _floats(model, seen), np.array([space.sample() for _ in range(env.num_envs)])
-            seen, _, dones, _ = env.step(model.predict(seen, deterministic=True)[0] if step < steps // 2 else actions)
+            if step < steps // 2:
+                actions = model.predict(seen, episode_start=np.ones(env.num_envs, bool), deterministic=True)[0]
+            seen, _, dones, _ = env.step(actions)
             later.append(_floats(model, seen))
             largest = np.maximum(largest, abs(later[-1] - before)[~dones].max(axis=0, initial=0))
     return starts, np.concatenate(later), largest
 
 
-def _is_outlier(last: np.ndarray, raw: np.ndarray, seen: np.ndarray) -> bool:
-    """Whether `last` is far less like the `seen` observations than `raw` is, by the Mahalanobis distance.
+def _are_outliers(last: np.ndarray, raw: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Which of `last` are far less like the `seen` observations than any of `raw` is, by the Mahalanobis distance.
 
     The squares of the coordinates are included, so that it shows a broken identity such as cos² + sin² = 1.
     """
@@ -96,21 +110,34 @@ def _is_outlier(last: np.ndarray, raw: np.ndarray, seen: np.ndarray) -> bool:
     features = np.column_stack([np.ones(len(points)), points, points**2])
     moments = features[: len(seen)].T @ features[: len(seen)] / len(seen) + 1e-8 * np.eye(features.shape[1])
     distances = np.sqrt((features * np.linalg.solve(moments, features.T).T).sum(axis=1))
-    return bool(distances[-len(last) :].max() > _OUTLIER * distances[: -len(last)].max())
+    return distances[-len(last) :] > _OUTLIER * distances[: -len(last)].max()
 
 
-def _saw_other_observations(model: Any, env: VecEnv) -> bool:
-    """Whether an off-policy model's last observation can't have followed its raw one in `env`, by a step or a reset."""
-    if not (isinstance(model, OffPolicyAlgorithm) and model.num_timesteps) or model._last_obs is None:
-        return False
-    if env.has_attr("action_masks"):
-        return False
-    last, raw = _floats(model, model._last_obs), _floats(model, model._last_original_obs)
+def _saw_other_observations(model: Any, env: VecEnv) -> bool | None:
+    """Whether an off-policy model's last observation can't have followed its raw one in `env`, by a step or a reset.
+
+    None if that can't be tested, or if in this env a normalised observation could have passed the test too.
+    """
+    if model._last_obs is None or env.has_attr("action_masks"):
+        return None
     starts, later, largest = _pilot(model, env)
-    # A coordinate that never moved in the pilot, such as a flag, says nothing.
-    stepped = ((abs(last - raw) <= _MARGIN * largest) | (largest == 0)).all(axis=1) & largest.any()
-    was_reset = (abs(last - starts.mean(axis=0)) <= _MARGIN * np.ptp(starts, axis=0) + 1e-6 * abs(last)).all(axis=1)
-    return not (stepped | was_reset).all() or _is_outlier(last, raw, np.concatenate([starts, later]))
+    seen, boxes = np.concatenate([starts, later]), [space for space, _ in _boxes(model, model._last_obs)]
+    low, high = (
+        np.concatenate([getattr(space, end).ravel() for space in boxes if space.dtype == np.float32])
+        for end in ("low", "high")
+    )
+
+    def could_follow(last: np.ndarray, raw: np.ndarray) -> np.ndarray:
+        # A coordinate that never moved in the pilot, such as a flag, says nothing.
+        stepped = ((abs(last - raw) <= _MARGIN * largest) | (largest == 0)).all(axis=1) & largest.any()
+        was_reset = (abs(last - starts.mean(axis=0)) <= _MARGIN * np.ptp(starts, axis=0) + 1e-6 * abs(last)).all(axis=1)
+        left = ((low <= raw) & (raw <= high)).all(axis=1) & ((last < low) | (high < last)).any(axis=1)
+        return (stepped | was_reset) & ~left & ~_are_outliers(last, raw, seen)
+
+    if not could_follow(_floats(model, model._last_obs), _floats(model, model._last_original_obs)).all():
+        return True
+    normalised = (later - seen.mean(axis=0)) / np.sqrt(seen.var(axis=0) + 1e-8)
+    return None if could_follow(normalised, later).mean() > _MOST_MISSED else False
 
 
 def _same_statistics(first: VecNormalize, second: VecNormalize) -> bool:
@@ -142,12 +169,18 @@ def statistics_for(policy: Any, env: VecEnv, given: Any, name: str, alone: bool 
         return None if not own.norm_obs else shared if shared and _same_statistics(own, shared) else own
     if (needed := was_normalized(policy)) is False or not (hasattr(policy, "predict") or callable(policy)):
         return None
-    if shared is None and (needed or _saw_other_observations(policy, env)):
+    in_doubt = is_in_doubt(policy)
+    if in_doubt and shared is None and (needed := _saw_other_observations(policy, env)) is None:
+        raise InputError(
+            "The model's file doesn't show whether it was trained in a VecNormalize. If it was, give that as "
+            f"`{name}`. If it saw raw observations, say so with `{name}=False`."
+        )
+    if shared is None and needed:
         raise InputError(
             f"The model was trained in a VecNormalize, whose statistics its file doesn't hold. Give them as `{name}`. "
             f"If it did see raw observations, say so with `{name}=False`."
         )
-    if shared and needed and _is_unused(shared):
+    if shared and (needed or in_doubt) and _is_unused(shared):
         raise InputError(f"The env's VecNormalize is new. Load the one that the model was trained in, as `{name}`.")
     if shared and not (alone or needed):
         raise InputError(

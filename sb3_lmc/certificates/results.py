@@ -58,9 +58,8 @@ class Shortage(NamedTuple):
 class Approximation(NamedTuple):
     """An estimate of a policy's expected return. It is no guarantee: on thin data its interval can miss more often.
 
-    :param value: The estimate, corrected by cross-validation if the same log chose the policy.
-    :param low: The lower end of an interval that aims to hold the truth with probability 1 - delta.
-    :param high: Its upper end.
+    `value` is corrected by cross-validation if the same log chose the policy. The interval from `low` to `high` aims
+    to hold the truth with probability 1 - delta.
     """
 
     value: float

@@ -5,10 +5,10 @@ import itertools
 import lzma
 import os
 import re
+import tarfile
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from gzip import BadGzipFile
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +30,36 @@ _FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), 1) | dict.fromkeys
 )
 # A number whose one mark could be a decimal mark or could part the thousands.
 _TWO_WAYS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+# What pandas raises for a damaged archive, one with several files, or a format whose package is missing.
+_DECOMPRESSING = (
+    *(OSError, EOFError, ValueError, ImportError),
+    *(zlib.error, zipfile.BadZipFile, lzma.LZMAError, tarfile.TarError),
+)
 _AS_TEXT: dict[str, Any] = {"header": None, "dtype": object, "na_filter": False, "skip_blank_lines": False}
 
 
 def _heading(text: Any) -> str:
     return re.sub(r'[\s_"-]', "", str(text)).lower()
+
+
+def is_parquet(path: Path) -> bool:
+    """Whether a path is a Parquet file, under any name, or a folder of them."""
+    if path.suffix.lower() in PARQUET:
+        return True
+    if not path.is_file():
+        # A Minari dataset may keep its episodes in Parquet files too.
+        return any(path.rglob("*.parquet")) and not any(path.rglob("metadata.json"))
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+
+
+def _factorize(column: pd.Series) -> tuple[np.ndarray, Any]:
+    """As in pandas, but a cell may be a list or an array. One of one item, as a VecEnv gives, stands for that item."""
+    try:
+        return pd.factorize(column)
+    except (TypeError, NotImplementedError):
+        cells = (np.ravel(np.array(cell, object)) for cell in column)
+        return pd.factorize(np.array([str(cell[0] if cell.size == 1 else cell) for cell in cells], object))
 
 
 def check_rows(rows: int, label: str, cells_to_read: int = 0) -> None:
@@ -69,7 +94,7 @@ class Sheet:
         self._required = [*required, *(name for name in given if given[name] is not None)]
         self._separator, self.label = ",", str(source) if isinstance(source, str | os.PathLike) else "The table"
         # A CSV file has no types, so its cells are all text.
-        self.is_text = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() not in PARQUET
+        self.is_text = isinstance(source, str | os.PathLike) and not is_parquet(Path(source))
         if isinstance(source, str | os.PathLike):
             frame = self._read_csv(Path(source)) if self.is_text else self._select(self._read_parquet(Path(source)))
         elif isinstance(source, pd.DataFrame):
@@ -79,7 +104,7 @@ class Sheet:
         empty = np.ones(len(frame), bool)
         for name in frame:
             rest = frame[name][empty]
-            empty[empty] = (rest.isna() | rest.isin(["", " "])).to_numpy()
+            empty[empty] = (rest.isna() | rest.astype(object).isin(["", " "])).to_numpy()
         self.frame = frame[~empty] if empty.any() else frame
         if self.frame.empty:
             raise InputError(f"{self.label} has no rows under its header.")
@@ -136,8 +161,11 @@ class Sheet:
         except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
             cause = str(error).strip().rpartition("error: ")[2]
             raise InputError(f"{path} is not a table: {cause}. Quote any cell that holds a separator.") from error
-        except (BadGzipFile, EOFError, zlib.error, zipfile.BadZipFile, lzma.LZMAError) as error:
-            raise InputError(f"{path} can't be decompressed ({error}). Check its suffix, or copy it again.") from error
+        except _DECOMPRESSING as error:
+            if isinstance(error, InputError) or getattr(error, "errno", None):
+                raise
+            cause, fix = str(error).splitlines()[0].rstrip(".:"), "Check its suffix, or unpack it yourself"
+            raise InputError(f"{path} can't be decompressed ({cause}). {fix}.") from error
         frame = pd.concat(parts).iloc[1:].set_axis(list(places), axis=1)
         return frame.set_axis(frame.index + above + 1)
 
@@ -172,7 +200,7 @@ class Sheet:
 
     def flags(self, name: str) -> np.ndarray:
         """A column of truth values."""
-        codes, spellings = pd.factorize(self.frame[name])
+        codes, spellings = _factorize(self.frame[name])
         values = np.array([*(_FLAGS.get(str(one).strip().lower(), -1) for one in spellings), -1], np.int8)[codes]
         self.refuse_cell(values < 0, name, "Write true or false, or 1 or 0.")
         return values == 1
@@ -186,7 +214,7 @@ class Sheet:
         if pd.api.types.is_numeric_dtype(column):
             values = column.to_numpy(np.float64, na_value=np.nan)
         else:
-            codes, spellings = pd.factorize(column)
+            codes, spellings = _factorize(column)
             texts = [str(one).strip().replace("−", "-") for one in spellings.tolist()]
             if self._separator == ";" or any("," in text for text in texts):
                 texts = self._with_points(texts, codes, name, largest)

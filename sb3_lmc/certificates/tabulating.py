@@ -82,7 +82,8 @@ def tabulate(
         return _one_hot(_by_step(policy, space, observations, horizon, deterministic), actions, shape)
 
     def ask(observation: Any) -> Any:
-        action, memory = policy.predict(observation, deterministic=True)
+        start = {"episode_start": np.ones(1, bool)} if getattr(policy, "memory", False) is True else {}
+        action, memory = policy.predict(observation, deterministic=True, **start)
         if memory is not None:
             greedy = " To judge it as plainly greedy on Q, give a function that returns only `predict`'s action."
             raise InputError(

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import inspect
 import sys
 from typing import Any
 
@@ -11,7 +10,7 @@ from gymnasium.envs.registration import find_highest_version, get_env_id, parse_
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_lmc.common.checks import InputError, integer
-from sb3_lmc.episodic.stepping import episode_limit, finite_states, is_ours
+from sb3_lmc.episodic.stepping import episode_limit, finite_states
 from sb3_lmc.mdp import FiniteMDP
 from sb3_lmc.tabular.base import check_tables
 from sb3_lmc.tabular.known_model import NOT_VOUCHED_FOR, NoModelError, is_vouched_for, read_model
@@ -33,18 +32,12 @@ def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(options, name)) is not None}
 
 
-def make_env(env_id: str, kwargs: dict[str, Any], horizon: int | None = None) -> gym.Env:
-    """The env, with `horizon` in place of its own horizon or time limit where it has one to set."""
+def make_env(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
+    """The env, as `gym.make` gives it."""
     try:
         registered = _registered(env_id)
         kwargs = read_env_kwargs(registered, kwargs)
         env = gym.make(registered, **kwargs)
-        if horizon is not None:
-            # In someone else's env, an argument named `horizon` may mean anything.
-            takes_horizon = is_ours(env.unwrapped) and "horizon" in inspect.signature(type(env.unwrapped)).parameters
-            env.close()
-            limits: dict[str, Any] = {"max_episode_steps": horizon, **({"horizon": horizon} if takes_horizon else {})}
-            env = gym.make(registered, **limits | kwargs)
     except InputError:
         raise
     except (gym.error.Error, ImportError, TypeError, ValueError, KeyError) as error:
@@ -55,7 +48,7 @@ def make_env(env_id: str, kwargs: dict[str, Any], horizon: int | None = None) ->
 def finite_problem(options: argparse.Namespace) -> tuple[DummyVecEnv, FiniteMDP | None, dict[str, Any]]:
     """The env, its model if it has one to trust, and every assumption that the model or the user vouches for."""
     horizon = None if options.horizon is None else integer("horizon", options.horizon, at_least=1)
-    env = DummyVecEnv([lambda: make_env(options.env_id, options.env_kwargs or {}, horizon)])
+    env = DummyVecEnv([lambda: make_env(options.env_id, options.env_kwargs or {})])
     index = finite_states(env)
     if index is None:
         raise InputError(

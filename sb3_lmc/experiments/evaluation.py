@@ -54,8 +54,6 @@ def _model_of(env: gym.Env, settings: Record) -> FiniteMDP | None:
     if horizon is None:
         return None
     try:
-        if type(inner).__module__.startswith("sb3_lmc."):
-            return FiniteMDP.from_gymnasium(inner, horizon)
         return read_model(DummyVecEnv([lambda: inner]), horizon)
     except InputError:
         return None
@@ -71,7 +69,7 @@ class Evaluator:
         self._normalizer = unwrap_vec_normalize(env)
         self._inner = env.envs[0].unwrapped
         # A mask or a memory makes the action depend on more than the step and the state.
-        markov = self._agent is model and not isinstance(model, RecurrentPPO)
+        markov = self._agent is model and not isinstance(model, RecurrentPPO) and not getattr(model, "memory", False)
         self._mdp = _model_of(env.envs[0], settings) if markov else None
         self.optimal_value = None if self._mdp is None else self._mdp.optimal_value()
         self._by_step = isinstance(model, EpisodicAlgorithm)

@@ -1,7 +1,7 @@
 """The inputs of a run beyond its settings: a digest of each, and the check of whether they are still the same.
 
-An input has a label: `file PATH`, `listing FOLDER`, `module NAME`, or `named TEXT` for a path that a setting gives.
-Its digest is None if there is no such thing.
+An input has a label: `file PATH`, `listing FOLDER`, `module NAME`, `variable NAME` for one of the environment,
+or `named TEXT` for a path that a setting gives. Its digest is None if there is no such thing.
 """
 
 import contextlib
@@ -66,6 +66,8 @@ def digest_of(label: str, folders: Sequence[str] = ()) -> str | None:
         if kind == "module":
             path = modules.file_of(name)
             return None if path is None else digest(modules.code_of(path.read_bytes(), path.suffix))
+        if kind == "variable":
+            return digest(os.environ[name]) if name in os.environ else None
         if kind == "listing":
             return digest(_entries(name))
         return _file_digest(name) if kind == "file" else _tree_digest(_path_of(name, folders))

@@ -164,6 +164,7 @@ def _settings(
     for values in itertools.product(*agent.grid.values()):
         setting = settle_all(dict(zip(agent.grid, values, strict=True)), parameters)
         params = configs.overlay(agent.algo, entry, {**given, **dict(zip(agent.grid, values, strict=True))})
+        params |= {} if env.wrappers else configs.minigrid_wrapper(agent.algo, env.id, params)
         template = {**common, "params": {k: v for k, v in params.items() if k not in ("n_timesteps", "env_kwargs")}}
         first_run = {**template, "env": located(env_settings, folders), "seed": sweep.seeds[0]}
         # Building once per grid value finds a bad value, at a cost that grows with the file and not with the grid.

@@ -1,4 +1,4 @@
-"""Records what a run really reads: the files that it opens, the folders that it lists and the modules that it uses."""
+"""Records what a run really reads: its files, folder listings, modules and environment variables."""
 
 import contextlib
 import functools
@@ -33,6 +33,7 @@ _BOOKKEEPING = re.compile(
     r"|sb3_lmc\.experiments\.(checkpoints|inputs|modules))\b"
 )
 _LOADING = ("_find_and_load", user_code.source_of.__name__)
+_PASSING_ON = (__name__, around.__module__, "os", "collections.abc")
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 _UNSTEADY = "changed during the run"
 
@@ -42,6 +43,8 @@ _kept: "weakref.WeakKeyDictionary[ModuleType, Digests]" = weakref.WeakKeyDiction
 # The reads that a setting asked for. Only the runs with that setting depend on them.
 _asked: "weakref.WeakKeyDictionary[ModuleType, Digests]" = weakref.WeakKeyDictionary()
 _files_imported: set[str] = set()
+# The labels of the environment variables that runs have set. They are outputs, and differ between processes.
+_assigned: set[str] = set()
 
 
 @functools.cache
@@ -64,6 +67,14 @@ def _readers() -> list[str] | None:
             for_user = for_user or _is_users(name, frame.f_globals.get("__file__"))
         frame = frame.f_back
     return names
+
+
+def _asked_by_user() -> bool:
+    """Whether the user's own code is reading `os.environ`. Libraries read it for their own purposes."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") in _PASSING_ON:
+        frame = frame.f_back
+    return frame is not None and _is_users(str(frame.f_globals.get("__name__")), frame.f_globals.get("__file__"))
 
 
 def _lies_in(path: str, places: Iterable[str]) -> bool:
@@ -97,6 +108,12 @@ class Reads:
             self.modules.add(name)
             for reader in readers:
                 self._by_reader[reader].add(f"module {name}")
+
+    def note_variable(self, name: str) -> None:
+        if _asked_by_user() and (readers := self._readers()) is not None:
+            self.add({(label := f"variable {name}"): digest_of(label)})
+            for reader in readers:
+                self._by_reader[reader].add(label)
 
     def note(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Take in one of `_EVENTS`. It comes before the act, so a file is still as the run finds it."""
@@ -133,7 +150,7 @@ class Reads:
         def is_output(label: str) -> bool:
             if label in self._named:
                 return any(_lies_in(path, [self._named[label]]) for path in list(self._written))
-            return label not in self._opened and label.partition(" ")[2] in self._written
+            return label in _assigned or (label not in self._opened and label.partition(" ")[2] in self._written)
 
         return {label: value for label, value in list(self._digests.items()) if not is_output(label)}
 
@@ -179,6 +196,8 @@ def was_imported_unwatched(name: str) -> bool:
 def _listen(event: str, arguments: tuple[Any, ...]) -> None:
     if _active and event in _EVENTS:
         _active[-1].note(event, arguments)
+    elif _active and event in ("os.putenv", "os.unsetenv"):
+        _assigned.add(f"variable {os.fsdecode(arguments[0])}")
 
 
 @functools.cache
@@ -192,6 +211,12 @@ def _stat(original: Callable[..., Any], path: Any, **options: Any) -> Any:
     return original(path, **options)
 
 
+def _variable(original: Callable[..., Any], environment: Any, name: Any) -> Any:
+    if _active and isinstance(name, str | bytes):
+        _active[-1].note_variable(os.fsdecode(name))
+    return original(environment, name)
+
+
 def _import(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     module = original(*arguments, **options)
     if _active:
@@ -203,13 +228,15 @@ def _import(original: Callable[..., Any], *arguments: Any, **options: Any) -> An
 def watched(named: Mapping[str, str] | None = None) -> Iterator[Reads]:
     """Record what is read while this lasts.
 
-    Python has no event for asking whether a file exists, nor for `import_module` of a module that is loaded already,
-    which is how Gymnasium and rl-zoo reach envs, wrappers and callbacks. So those two calls are wrapped meanwhile.
+    Python has no event for asking whether a file exists, for reading an environment variable, nor for `import_module`
+    of a module that is loaded already, which is how Gymnasium and rl-zoo reach envs, wrappers and callbacks. So those
+    calls are wrapped meanwhile.
     """
     _start_listening()
     machinery: Any = importlib._bootstrap
     with (
         swapped(os, stat=around(os.stat, _stat)),
+        swapped(type(os.environ), __getitem__=around(type(os.environ).__getitem__, _variable)),
         swapped(machinery, _gcd_import=around(machinery._gcd_import, _import)),
     ):
         _active.append(reads := Reads(named or {}))

@@ -46,6 +46,9 @@ def _override(env: gym.Env) -> str | None:
         return f"the env's `{patched[0]}` was replaced"
     classes, author = type(env).__mro__, _author(env)
     for kind in classes[: classes.index(author)]:
+        # Each of our envs is tested against its model, whichever class it inherits that from.
+        if kind.__module__.startswith("sb3_lmc.") and issubclass(kind, author):
+            continue
         for name, value in vars(kind).items():
             replaces = hasattr(author, name) and (callable(value) or hasattr(value, "__get__"))
             if replaces and name not in _HARMLESS and (not name.startswith("__") or "attr" in name):

@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import zipfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -89,6 +90,31 @@ def test_formats_and_names_of_columns():
             certify(name)
 
 
+def test_arrow_columns_and_parquet_under_other_names():
+    pytest.importorskip("pyarrow")
+    log = LOG.assign(step=STEP)
+    log.to_parquet("log.parquet.gzip", compression="gzip")
+    log.to_parquet("parts", partition_cols=["action"])
+    for source in (log.convert_dtypes(dtype_backend="pyarrow"), "log.parquet.gzip", "parts"):
+        assert figures(certify(source)) == figures(certify(LOG))
+
+
+def test_rewards_and_flags_as_a_vec_env_gives_them():
+    log = LOG.assign(**{name: list(LOG[[name]].to_numpy()) for name in ("reward", "terminated")})
+    assert figures(certify(log)) == figures(certify(LOG))
+    with pytest.raises(InputError, match="row 0: `reward` is"):
+        certify(LOG.assign(reward=list(np.zeros((len(LOG), 2)))))
+
+
+@pytest.mark.parametrize("name", ["two.zip", "log.csv.bz2", "log.tar.gz"])
+def test_an_archive_that_pandas_cannot_unpack_is_refused(name):
+    with zipfile.ZipFile(name, "w") as archive:
+        archive.writestr("log.csv", LOG.to_csv())
+        archive.writestr("__MACOSX/._log.csv", "")
+    with pytest.raises(InputError, match="can't be decompressed"):
+        certify(name)
+
+
 def test_a_time_limit_is_not_a_termination():
     # Every step pays 1, and the logger stopped after 2 of the 4 steps.
     log = bandit("s", "a", np.ones(4000)).assign(next_state="s")
@@ -99,6 +125,19 @@ def test_a_time_limit_is_not_a_termination():
     doubtful = certify(log.assign(done=flag), **settings)
     assert doubtful.censored_rows == 2000 and doubtful.low <= 2 and doubtful.high == 4
     assert doubtful.logging_value.low <= 2 and doubtful.logging_value.high == 4
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize("done_at_the_limit", [True, False])
+def test_a_termination_at_the_time_limit_is_not_taken_for_going_on(steps, done_at_the_limit):
+    # Half of the customers leave at each step, so their value is 1.875. Gymnasium's time limit sets both flags.
+    ends = [[True], [False]] if steps == 1 else [[True], [True], [False, True], [False, False]]
+    left = np.concatenate(ends * 5000)
+    cut = np.concatenate([np.arange(len(one)) == steps - 1 for one in ends] * 5000)
+    log = bandit("s", "a", np.ones(len(left))).assign(next_state="s", truncated=cut)
+    result = certify(log.assign(done=left | (cut & done_at_the_limit)), states=["s"])
+    assert result.low <= 1.875 <= result.high
+    assert done_at_the_limit or 1.6 < result.low < result.high < 2
 
 
 def test_done_before_the_longest_episode_ends_is_a_termination():

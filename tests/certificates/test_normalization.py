@@ -5,13 +5,14 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from stable_baselines3 import A2C, DQN, SAC
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_lmc import EpsilonDQN, cli
-from sb3_lmc.certificates import certify_gap, certify_value
+from sb3_lmc.certificates import certify_gap, certify_log, certify_value
 from sb3_lmc.common.checks import InputError
 
 
@@ -67,6 +68,39 @@ def test_a_model_that_saw_raw_observations_is_not_refused(algorithm, steps):
     assert score(algorithm.load("model")) == score(model)
 
 
+class Draws(Thermostat):
+    """Each temperature is a new draw, so a normalised one looks like the raw one that might have come next."""
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = np.float32([self.np_random.normal(1)])
+        return self.shown, {}
+
+    def step(self, action):
+        reward, self.steps = float(action == (self.shown[0] > 1)), self.steps + 1
+        self.shown = np.float32([self.np_random.normal(1)])
+        return self.shown, reward, self.steps == 2, False, {}
+
+
+@pytest.mark.parametrize("way", ["alike", "loaded with an env", "new statistics"])
+def test_an_off_policy_file_that_cannot_show_what_it_saw_is_refused(way):
+    task = Draws if way == "alike" else Thermostat
+    env = VecNormalize(DummyVecEnv([task]))
+    trained(DQN, env).save("model")
+    loaded = DQN.load("model", task() if way == "loaded with an env" else None)
+    with pytest.raises(InputError, match=r"doesn't show whether|VecNormalize is new"):
+        score(loaded, VecNormalize(DummyVecEnv([task])) if way == "new statistics" else task())
+    assert score(loaded, task(), vec_normalize=env) > 1.8 > score(loaded, task(), vec_normalize=False)
+
+
+@pytest.mark.parametrize(("algorithm", "env_id"), [(DQN, "CartPole-v1"), (SAC, "Pendulum-v1"), (DQN, "FrozenLake-v1")])
+def test_an_off_policy_file_is_taken_as_raw_where_statistics_would_have_shown(algorithm, env_id):
+    model = algorithm("MlpPolicy", env_id, learning_starts=999, buffer_size=9, policy_kwargs={"net_arch": []}, seed=0)
+    model.learn(50).save("model")
+    result = certify_value(algorithm.load("model"), env_id, (-20, 1), max_episodes=1, horizon=1, seed=0)
+    assert "the policy sees raw observations" in result.assumptions
+
+
 def test_the_gap_is_of_the_model_with_its_statistics():
     def river():
         return gym.make("sb3_lmc/RiverSwim3-v0", observation="one_hot")
@@ -113,3 +147,15 @@ def test_an_off_policy_model_is_found_out_where_normalised_observations_look_lik
     model._last_original_obs, model._last_obs = np.float32([[[0.6, 0.8, 1]], [[0.5, 0.7, 1]]])
     with pytest.raises(InputError, match="was trained in a VecNormalize"):
         certify_value(model, "Pendulum-v1", (-20, 0), max_episodes=1, horizon=1, seed=0)
+
+
+def test_a_log_is_not_judged_for_a_model_that_cannot_show_what_it_saw():
+    def counter():
+        space = gym.spaces.Box(0, 15, (1,), np.int64)
+        return gym.wrappers.TransformObservation(gym.make("FrozenLake-v1"), lambda state: np.array([state]), space)
+
+    trained(DQN, counter()).save("model")
+    log = pd.DataFrame({"state": [(1,)] * 20, "action": 1, "reward": 1})
+    assert certify_log(log, 1, (0, 1), policy=DQN.load("model")).policy.action(0, (1,)) == 1
+    with pytest.raises(InputError, match="Load it without an env"):
+        certify_log(log, 1, (0, 1), policy=DQN.load("model", counter()))

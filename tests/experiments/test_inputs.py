@@ -104,6 +104,27 @@ def test_a_change_to_what_was_read_makes_the_runs_again(way):
     assert seen == [(2, 1), (0, 1), (2, 5), (0, 1)]
 
 
+@pytest.mark.parametrize(
+    ("pay", "top"), [("os.getenv('TILL_PAY', 1)", ""), ("PAY", "PAY = os.environ.get('TILL_PAY', 1)")]
+)
+def test_an_environment_variable_counts_if_the_users_code_read_it(pay, top, monkeypatch):
+    study(pay, top)
+    assert swept() == (2, 1)
+    monkeypatch.setenv("TILL_UNREAD", "5")
+    assert swept() == (0, 1)
+    monkeypatch.setenv("TILL_PAY", "5")
+    assert swept() == (2, 5)
+    monkeypatch.delenv("TILL_PAY")
+    assert swept() == (0, 1)
+
+
+def test_an_environment_variable_that_a_run_sets_does_not_count(monkeypatch):
+    monkeypatch.setenv("TILL_DRIVER", "")
+    monkeypatch.delenv("TILL_DRIVER")
+    study("os.environ.setdefault('TILL_DRIVER', '1')")
+    assert [swept(), swept()] == [(2, 1), (0, 1)]
+
+
 def test_what_a_run_writes_or_never_reads_does_not_count():
     log = "os.path.exists(log := self.data + '/log.txt') * 0 + pathlib.Path(log).write_text(os.urandom(4).hex())"
     Path("logs").mkdir()
@@ -169,23 +190,21 @@ def test_a_file_that_is_edited_during_a_sweep_is_pointed_out(monkeypatch):
 
 @pytest.mark.parametrize(("pay", "first_returns"), [(1, [10, 10]), (5, [5, 5])])
 def test_a_checkpoint_is_used_only_while_what_it_had_read_is_the_same(pay, first_returns, monkeypatch):
-    # Only the first steps read the file. The variable is a way to tell the two attempts apart that no sweep sees.
-    first_steps = (
-        f"int({READ}) * int(os.environ['TIMES']) if vars(self).setdefault('n', [0]).append(0) or len(self.n) < 4"
-    )
+    # Only the first steps read the file. The attribute is a way to tell the two attempts apart that no sweep sees.
+    first_steps = f"int({READ}) * os.times_paid if vars(self).setdefault('n', [0]).append(0) or len(self.n) < 4"
     agent = {"algo": "epsilon_dqn", "params": {"train_freq": 1}}
     study(
-        f"{first_steps} else 1 / (11 - int(os.environ['TIMES']) - 1)",
+        f"{first_steps} else 1 / (11 - os.times_paid - 1)",
         agent=agent,
         seeds=1,
         episodes=6,
         checkpoint_freq=2,
     )
     text("pay.txt")(1)
-    monkeypatch.setenv("TIMES", "10")
+    monkeypatch.setattr(os, "times_paid", 10, raising=False)
     assert sweep("sweep.yml", "out", progress=False).failed
     text("pay.txt")(pay)
-    monkeypatch.setenv("TIMES", "1")
+    monkeypatch.setattr(os, "times_paid", 1)
     swept()
     (record,) = (json.loads(path.read_bytes()) for path in Path("out/runs").iterdir())
     assert record["training"]["returns"][:2] == first_returns
