@@ -1,12 +1,11 @@
 """The explore preset on a task, written in one of several ways: `python benchmarks/explore_tasks.py --help`.
 
 Each run adds a line to a JSONL file, and one that is there already is skipped. MiniGrid's tasks come from envpool
-(`pip install envpool`), whose steps take a seventh of the time. A score is the saved and reloaded model's mean return on
-fresh episodes: `score` in SB3's usual loop, and `with_memory` once the model is loaded with `memory=True`.
+(`pip install envpool`), whose steps take a seventh of the time. A score is the saved and reloaded model's mean return
+on fresh episodes: `score` in SB3's usual loop, and `with_memory` once it is loaded with `memory=True`.
 """
 
 import argparse
-import inspect
 import io
 import itertools
 import json
@@ -173,9 +172,7 @@ def mean_return(model, envs):
     earned, goes_on = np.zeros(envs.num_envs), np.ones(envs.num_envs, bool)
     while goes_on.any():
         masks = {"action_masks": np.array(envs.env_method("action_masks"))} if model.use_action_masks else {}
-        memory = (
-            {"state": state, "episode_start": np.zeros(envs.num_envs, bool)} if getattr(model, "memory", False) else {}
-        )
+        memory = {"state": state, "episode_start": np.full(envs.num_envs, state is None)} if model.memory else {}
         actions, state = model.predict(observations, deterministic=True, **memory, **masks)
         observations, rewards, dones, _ = envs.step(actions)
         earned, goes_on = earned + rewards * goes_on, goes_on & ~dones
@@ -190,8 +187,7 @@ def run(task, way, steps, seed, settings):
     model.save(file := io.BytesIO())
     scores = {}
     for name, options in {"score": {}, "with_memory": {"memory": True}}.items():
-        loaded = ULMCDQN.load(file, **options if "memory" in inspect.signature(ULMCDQN).parameters else {})
-        loaded.memory = bool(options)
+        loaded = ULMCDQN.load(file, **options)
         scores[name] = mean_return(loaded, make_envs(task, way, 128 if isinstance(envs, Pool) else 16, 10**6 + seed))
     return scores | {"paid_steps": len(paid), "seconds": round(seconds)}
 

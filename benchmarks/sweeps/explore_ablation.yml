@@ -11,6 +11,7 @@ agents:
   No discoveries: {algo: ulmcdqn, params: {<<: *explore, explorer_kwargs: {discovery_bonus: 0}, callback: {explore_envs.Deployed: {agent: No discoveries}}}}
   No first tries: {algo: ulmcdqn, params: {<<: *explore, explorer_kwargs: {first_tries: 0}, callback: {explore_envs.Deployed: {agent: No first tries}}}}
   No idle cost: {algo: ulmcdqn, params: {<<: *explore, explorer_kwargs: {idle_cost: 0}, callback: {explore_envs.Deployed: {agent: No idle cost}}}}
+  No self-imitation: {algo: ulmcdqn, params: {<<: *explore, explorer_kwargs: {imitation_margin: 0}, callback: {explore_envs.Deployed: {agent: No self-imitation}}}}
   No advantage learning: {algo: ulmcdqn, params: {<<: *explore, advantage_learning: 0, callback: {explore_envs.Deployed: {agent: No advantage learning}}}}
   No best episodes: {algo: ulmcdqn, params: {<<: *explore, best_share: 0, callback: {explore_envs.Deployed: {agent: No best episodes}}}}
   No averaging: {algo: ulmcdqn, params: {<<: *explore, average_over: 0, callback: {explore_envs.Deployed: {agent: No averaging}}}}

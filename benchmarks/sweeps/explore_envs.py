@@ -50,7 +50,7 @@ class CountBonus(VecEnvWrapper):
 
 
 class Deployed(BaseCallback):
-    """Saves and loads the final model, and scores it on fresh layouts: with `state`, and without as an export is."""
+    """Saves and loads the final model, and scores it on fresh layouts: as it is deployed, and with `memory=True`."""
 
     def __init__(self, agent="Explore"):
         super().__init__()
@@ -62,10 +62,10 @@ class Deployed(BaseCallback):
     def _on_training_end(self):
         file, env = io.BytesIO(), self.training_env
         self.model.save(file)
-        model = type(self.model).load(file)
+        model, remembering = (type(self.model).load(file, memory=memory) for memory in (False, True))
         is_grid = isinstance(env.envs[0].unwrapped, minigrid.minigrid_env.MiniGridEnv)
         row = {"env": str(env.envs[0].env), "n_envs": env.num_envs, "seed": model.seed, "agent": self.agent}
-        for name, player in {"reloaded": model, "stateless": model.policy}.items():
+        for name, player in {"score": model, "with_memory": remembering}.items():
             env.seed(10**6)
             row[name] = float(evaluate_policy(player, env, 128 if is_grid else 32)[0])
         DEPLOYED.parent.mkdir(exist_ok=True)

@@ -35,8 +35,9 @@ class Batches:
     noise: np.ndarray | None = None  # (G, 2, size) float32, for noisy layers: the online network's, the target's
     weights: np.ndarray | None = None  # (G, B) float32, each transition's importance weight
     errors: np.ndarray | None = None  # (G, B) float32. If given, it gets the absolute TD errors, averaged over members.
-    current_masks: np.ndarray | None = None  # (G, B, actions) the legal actions at CURRENT, for advantage learning
+    current_masks: np.ndarray | None = None  # (G, B, actions) the legal actions at CURRENT, if the update needs them
     futures: np.ndarray | None = None  # (G, B) float32. Likewise, it gets the values that the targets bootstrap from.
+    margins: np.ndarray | None = None  # (G, B) float32, how far each action should lead all others, or 0
 
     def conform(self, members: int, actions: int | None, noise_size: int) -> None:
         """Give each array its shape and dtype, or refuse it. A subclass's hook or buffer may have set any of them.
@@ -50,8 +51,8 @@ class Batches:
         self.actions = _conformed("actions", self.actions, shape, np.int64)
         self.returns = _conformed("returns", self.returns, shape)
         self.discounts = _conformed("discounts", self.discounts, shape)
-        if not (self.step_fractions is self.weights is self.errors is self.futures is None):
-            for name in ("step_fractions", "weights", "errors", "futures"):
+        if not (self.step_fractions is self.weights is self.errors is self.futures is self.margins is None):
+            for name in ("step_fractions", "weights", "errors", "futures", "margins"):
                 if (array := getattr(self, name)) is not None:
                     setattr(self, name, _conformed(name, array, shape))
         if self.member_weights is not None:

@@ -182,13 +182,14 @@ class BestEpisodesSelector(Selector):
     """
 
     follows_storing, slot_bytes = True, 16
-    TAIL, FIRST_EPISODES, REFRESH = 100, 20, 16
+    TAIL, FIRST_EPISODES, LATEST, REFRESH, OUTLIER = 100, 20, 100, 16, 10_000
 
     def __init__(self, capacity: int, n_envs: int, share: float) -> None:
         super().__init__(capacity=capacity, n_envs=n_envs, share=share)
         self.returns = np.full(capacity, -np.inf, np.float32)  # of each slot's episode, if the slot is in its tail
         self.first_returns: list[float] = []
         self.highest, self.pool, self.draws = -np.inf, np.zeros(0, np.int64), 0
+        self.lately, self.episodes, self.peaks = 0.0, 0, list[float]()
         self.interrupted()
 
     def interrupted(self) -> None:
@@ -210,9 +211,23 @@ class BestEpisodesSelector(Selector):
             since = length - (self.gained_at[env] or length)
             back = np.arange(since, min(length, since + self.TAIL, len(self.returns) // len(rewards)))
             self.returns[(first + env - len(rewards) * back) % len(self.returns)] = score
-            self.highest = max(self.highest, score)
+            self._rank(score)
             self.first_returns += [score] * (len(self.first_returns) < self.FIRST_EPISODES)
             self.earned[env] = self.gained[env] = self.lengths[env] = self.gained_at[env] = 0
+
+    def _rank(self, score: float) -> None:
+        """Take a score into the highest and the mean. One far above the third best is a glitch, and no standard."""
+        self.peaks, self.episodes = sorted([*(self.peaks or [self.highest]), score])[-3:], self.episodes + 1
+        least = min((peak for peak in self.peaks if peak > 0), default=np.inf)
+        self.highest = max(peak for peak in self.peaks if peak <= self.OUTLIER * least)
+        self.lately += (min(score, self.highest) - self.lately) / min(self.episodes, self.LATEST)
+        self.lately = min(self.lately, self.highest)
+
+    def quality(self, slots: np.ndarray) -> np.ndarray:
+        """For each slot in a tail: 0 up to the latest episodes' mean score, and 1 from halfway to the highest."""
+        if not self.highest > self.lately:
+            return np.zeros(slots.shape, np.float32)
+        return np.clip((self.returns.take(slots) - self.lately) * (2 / (self.highest - self.lately)), 0, 1)
 
     def choose(self, rng: np.random.Generator, filled: int, shape: tuple[int, int]) -> np.ndarray:
         """Uniform slots, of which the first in each batch give way to the best episodes'."""

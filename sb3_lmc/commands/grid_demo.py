@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
@@ -25,7 +26,7 @@ def _write_gif(model: ULMCDQN, env: gym.Env, seed: int, path: Path) -> None:
         observation, state = env.reset(seed=seed + episode)[0], None
         frames.append(env.render())
         for _ in range(_LONGEST_FILM):
-            action, state = model.predict(observation, state, deterministic=True)
+            action, state = model.predict(observation, state, np.array([state is None]), deterministic=True)
             observation, _, terminated, truncated, _ = env.step(action)
             frames.append(env.render())
             if terminated or truncated:

@@ -134,6 +134,10 @@ class Actor:
         """What goes into the log."""
         return {}
 
+    def advice(self) -> str | None:
+        """What to tell the user as `learn` returns, if anything. It is said only once."""
+        return None
+
     def state_dict(self) -> dict[str, Any]:
         """What `save` keeps. Add to it whatever a subclass learns across episodes."""
         return {"memories": self.memories}

@@ -76,6 +76,8 @@ class WeightAverage(UpdateHook):
         self.seen = None
 
     def after_update(self, batches: Batches, context: Context) -> None:
+        if context.network in context.converted:
+            self.mean = {}
         self.updates, self.waited = self.updates + len(batches.actions), self.waited + len(batches.actions)
         if self.waited >= _PERIOD and self.span:
             self.mean, self.waited = self._with(_read(context.network)), 0

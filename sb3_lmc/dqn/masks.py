@@ -5,7 +5,9 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from torch import Tensor
 
 from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.common.checks import InputError
@@ -57,6 +59,22 @@ def checked_masks(masks: Any, rows: int, numbering: ActionNumbers, env: VecEnv |
     else:
         return np.broadcast_to(array.reshape(-1, actions), (rows, actions)).copy()
     raise InputError(f"An action mask {'given to `predict`' if env is None else f'from {_name(env)}'} {problem}.")
+
+
+def joint_masks(masks: Tensor, numbering: ActionNumbers) -> Tensor:
+    """A batch of masks, in any form that `predict` takes, as (rows, actions) booleans. This can be exported."""
+    shape, masks = [int(size) for size in masks.shape[1:]], masks.bool()
+    if numbering.table is not None and shape == [sum(numbering.sizes)]:
+        columns = torch.as_tensor(numbering.choices + np.cumsum([0, *numbering.sizes[:-1]]), device=masks.device)
+        return masks[:, columns].long().sum(-1) == len(numbering.sizes)
+    if shape != [numbering.count] and (numbering.table is None or shape != numbering.sizes):
+        raise InputError(f"The masks have shape {tuple(masks.shape)}. Give (batch, {numbering.count}) booleans.")
+    return masks.flatten(1)
+
+
+def best_legal(scores: Tensor, masks: Tensor) -> Tensor:
+    """Each row's legal action with the highest score. A legal action wins even with a score of -inf."""
+    return scores.clamp(min=torch.finfo(torch.float32).min).masked_fill(~masks, -torch.inf).argmax(1)
 
 
 def current_masks(env: VecEnv, numbering: ActionNumbers) -> np.ndarray:

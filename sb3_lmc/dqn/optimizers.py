@@ -1,5 +1,6 @@
 """Keeps a policy's optimizer in step with its network, with the agent's settings, and with saved files."""
 
+import collections
 import copy
 import inspect
 import math
@@ -16,6 +17,7 @@ from sb3_lmc.common.checks import InputError, number
 from sb3_lmc.dqn.configuration import Configuration, Values, fields_of
 from sb3_lmc.dqn.settings import MomentumSettings, SamplerSettings
 from sb3_lmc.networks.q_network import trainable
+from sb3_lmc.networks.stored_weights import current_weights
 from sb3_lmc.optim import Sampler
 from sb3_lmc.optim.tensors import derive_key
 
@@ -108,7 +110,8 @@ def usable_state(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
 def check_weights(module: Any, given: dict[str, Any], exact_match: bool) -> None:
     """Refuse weights that don't fit, before torch has loaded a part of them."""
     own = module.state_dict()
-    shared = [name for name in given if name in own and torch.is_tensor(own[name])]
+    # An encoder's table has as many rows as it has found levels.
+    shared = [name for name in given if torch.is_tensor(own.get(name)) and not name.endswith("encoder.table")]
     wrong = [
         name for name in shared if not torch.nn.parameter.is_lazy(own[name]) and own[name].shape != given[name].shape
     ]
@@ -140,11 +143,12 @@ def structure_of(policy: DQNPolicy) -> dict[str, Any]:
 
 
 def usable_parameters(
-    wrapper: DQNPolicy, given: dict[str, Any], exact_match: bool, structure: dict[str, Any] | None
+    wrapper: DQNPolicy, given: dict[str, Any], exact_match: bool, structure: dict[str, Any] | None, gamma: float
 ) -> dict[str, Any]:
     """What `set_parameters` was given, as a dict that will load whole.
 
     :param wrapper: The policy, perhaps inside `torch.compile`'s wrapper.
+    :param gamma: The discount factor, which weights of earlier formats need.
     :param structure: What `structure_of` gave as the parameters were saved, if that is known.
     """
     parameters, policy = dict(given), getattr(wrapper, "_orig_mod", wrapper)
@@ -155,9 +159,12 @@ def usable_parameters(
             stacklevel=2,
         )
     if "policy" in parameters:
-        check_weights(policy, parameters["policy"], exact_match)
+        parameters["policy"] = weights = current_weights(parameters["policy"], policy.observation_space, gamma)
+        check_weights(policy, weights, exact_match)
         if policy is not wrapper:
-            parameters["policy"] = {f"_orig_mod.{name}": weight for name, weight in parameters["policy"].items()}
+            parameters["policy"] = collections.OrderedDict((f"_orig_mod.{name}", one) for name, one in weights.items())
+            metadata = getattr(weights, "_metadata", {})
+            parameters["policy"]._metadata = {f"_orig_mod.{name}": one for name, one in metadata.items()}
     if "policy.optimizer" in parameters:
         if structure and structure["optimizer"]:
             rebuild(policy, structure["optimizer"], parameters["policy.optimizer"])

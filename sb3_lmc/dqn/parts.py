@@ -24,6 +24,8 @@ class Context(NamedTuple):
     learner: Learner
     networks: tuple[Any, ...] = ()
     """All that read observations: Q, its target, and the parts' own."""
+    converted: list[Any] = []  # noqa: RUF012  The trainer gives each update its own.
+    """Those whose weights a transform has just converted to another encoder or value scale."""
 
 
 class Part:

@@ -1,5 +1,6 @@
 """SB3's three DQN policies, on our Q network."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,11 @@ from stable_baselines3.dqn import policies as sb3
 from torch import Tensor
 
 from sb3_lmc.buffers.actions import ActionNumbers
-from sb3_lmc.networks.q_network import Head, QNetwork
+from sb3_lmc.common.checks import InputError
+from sb3_lmc.dqn.masks import best_legal, checked_masks, joint_masks
+from sb3_lmc.networks.edits import overridden
+from sb3_lmc.networks.q_network import Head, QNetwork, as_tensors
+from sb3_lmc.networks.stored_weights import current_head, current_weights
 
 
 def with_flat_codes(space: Any) -> Any:
@@ -41,17 +46,27 @@ class MlpPolicy(sb3.DQNPolicy):
     :param observation_space: The env's.
     :param args: SB3's further arguments, by position.
     :param head: The fields of `Head`. By default the network is SB3's.
+    :param use_action_masks: Whether a call without masks is refused. The agents fill that in.
+    :param has_memory: Whether the agent plays with a memory. This module has none, and so refuses to play then.
     :param kwargs: SB3's further arguments, by name.
     :ivar precision: The agent's setting of this name, which the torch learner reads here.
     """
 
     combinations: Tensor
     precision = "float32"
+    use_action_masks = has_memory = False
 
     def __init__(
-        self, observation_space: spaces.Space, *args: Any, head: dict[str, Any] | None = None, **kwargs: Any
+        self,
+        observation_space: spaces.Space,
+        *args: Any,
+        head: dict[str, Any] | None = None,
+        use_action_masks: bool = False,
+        has_memory: bool = False,
+        **kwargs: Any,
     ) -> None:
-        self.head, self.given_space = head or {}, observation_space
+        self.use_action_masks, self.has_memory = use_action_masks, has_memory
+        self.head, self.given_space = current_head(head or {}, with_flat_codes(observation_space)), observation_space
         super().__init__(with_flat_codes(observation_space), *args, **kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -84,8 +99,73 @@ class MlpPolicy(sb3.DQNPolicy):
             network.prior = make().requires_grad_(False)
         return network.to(self.device)
 
+    def _check_call(self, has_masks: bool) -> None:
+        """Refuse to play another policy than the agent's."""
+        if self.has_memory:
+            raise InputError(
+                "This model has `memory=True`, and `model.policy` holds no memory. Use `model.predict` or "
+                "`model.export`, or load the model with `memory=False`."
+            )
+        if self.use_action_masks and not has_masks:
+            raise InputError(
+                "This policy was trained with action masks, and would play illegal actions without them. Call or "
+                "export it with `(observations, masks)`, give `action_masks=` to `predict`, or use `model.export`."
+            )
+
+    def forward(
+        self, obs: PyTorchObs, deterministic: bool | Tensor = True, action_masks: Tensor | None = None
+    ) -> Tensor:
+        """The env's actions for a batch.
+
+        :param obs: As `obs_to_tensor` gives them.
+        :param deterministic: As in SB3. A tensor here is taken as the masks, since exporters pass inputs by position.
+        :param action_masks: The legal actions, with a row for each observation.
+        """
+        if isinstance(deterministic, Tensor) and deterministic.ndim:
+            return self.forward(obs, action_masks=deterministic)
+        self._check_call(action_masks is not None)
+        if action_masks is None:
+            return self._predict(obs, deterministic)  # type: ignore[arg-type]
+        if method := self._own_choice():
+            raise InputError(f"The policy's own `{method}` chooses the actions, and it can't be given the masks.")
+        return self._env_actions(best_legal(self.q_net(obs), joint_masks(action_masks, self.numbering)))
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As in SB3, where a DQN policy is always greedy.
+
+        :param observation: One observation, or a batch.
+        :param state: It is handed back.
+        :param episode_start: It is not used.
+        :param deterministic: It is passed to `_predict`.
+        :param action_masks: The legal actions. A policy that was trained with masks needs them.
+        """
+        if action_masks is None:
+            return super().predict(observation, state, episode_start, deterministic)
+        self.set_training_mode(False)
+        tensors, is_batch = self.obs_to_tensor(observation)
+        rows = len(next(iter(tensors.values())) if isinstance(tensors, dict) else tensors)
+        masks = torch.as_tensor(checked_masks(action_masks, rows, self.numbering), device=self.device)
+        with torch.no_grad():
+            actions = self(tensors, action_masks=masks).cpu().numpy()
+        return actions if is_batch else actions.squeeze(0), state
+
+    def _own_choice(self) -> str | None:
+        return overridden(self, "predict", "_predict") or overridden(self.q_net, "_predict")
+
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> Tensor:
-        numbers = super()._predict(obs, deterministic)
+        # The agent calls a user's own choice without masks, and checks its answer against them.
+        if (self.use_action_masks or self.has_memory) and not self._own_choice():
+            self._check_call(has_masks=False)
+        return self._env_actions(super()._predict(obs, deterministic))
+
+    def _env_actions(self, numbers: Tensor) -> Tensor:
         return numbers + self.numbering.start if self.numbering.table is None else self.combinations[numbers]
 
     def _flat(self, observation: Any) -> Any:
@@ -105,7 +185,18 @@ class MlpPolicy(sb3.DQNPolicy):
 
         :param observation: One observation as the env gives it, or a batch.
         """
-        return super().obs_to_tensor(self._flat(observation))
+        observation = self._flat(observation)
+        named = observation if isinstance(observation, dict) else {None: observation}
+        if self.device.type == "cpu" or not any(np.asarray(part).dtype == np.float64 for part in named.values()):
+            return super().obs_to_tensor(observation)
+        on_cpu: Any = SimpleNamespace(observation_space=self.observation_space, device="cpu")
+        tensors, is_batch = BasePolicy.obs_to_tensor(on_cpu, observation)
+        arrays = {key: part.numpy() for key, part in tensors.items()} if isinstance(tensors, dict) else tensors.numpy()
+        return as_tensors(arrays, self.q_net, self.device), is_batch
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """As in torch. It takes the weights that earlier releases saved too."""
+        return super().load_state_dict(current_weights(state_dict, self.observation_space, gamma=0.99), *args, **kwargs)
 
     def is_vectorized_observation(self, observation: Any) -> bool:
         """Whether the observation is a batch.
@@ -128,7 +219,9 @@ class MlpPolicy(sb3.DQNPolicy):
                 modules += module._modules.values()
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return {**super()._get_constructor_parameters(), "observation_space": self.given_space, "head": self.head}
+        needs = {name: True for name in ("use_action_masks", "has_memory") if getattr(self, name)}
+        own = {"observation_space": self.given_space, "head": self.head}
+        return super()._get_constructor_parameters() | own | needs
 
 
 class CnnPolicy(MlpPolicy, sb3.CnnPolicy):

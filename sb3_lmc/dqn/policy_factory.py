@@ -30,6 +30,7 @@ class PolicyFactory:
     :param options: The user's `policy_kwargs`.
     :param observation_space: The env's.
     :param action_space: The env's.
+    :ivar verbose: Whether the agent says what it does.
     :ivar policy: The agent's present policy.
     :ivar head: The head that it was built with, and `layers` its hidden layer sizes.
     """
@@ -37,6 +38,7 @@ class PolicyFactory:
     policy: DQNPolicy
     head: Head
     layers: list[int] | None
+    verbose = False
 
     def __init__(
         self, kind: type[Any], options: dict[str, Any], observation_space: spaces.Space, action_space: spaces.Space
@@ -130,7 +132,11 @@ class PolicyFactory:
         """Refuse settings that a network can't follow. Each dict has the fields of `Head`, and what else fixes it."""
         for name, earlier in (vars(Head()) | built).items():
             # The bounded step may be turned off where there was nothing to freeze.
-            if now[name] != earlier and not (name == "frozen_features" and earlier and self.extractor() == "none"):
+            if (
+                name != "inputs"
+                and now[name] != earlier
+                and not (name == "frozen_features" and earlier and self.extractor() == "none")
+            ):
                 raise InputError(
                     f"These settings change the model's {name.replace('_', ' ')} from {earlier} to {now[name]}, "
                     f"which {how} can't do. Leave them out, or train a new model."

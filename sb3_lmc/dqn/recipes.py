@@ -18,8 +18,6 @@ from sb3_lmc.dqn.explore.intrinsic_value import Explorer
 from sb3_lmc.dqn.explore.settings import ExploreArguments, ExploreSettings
 from sb3_lmc.dqn.parts import HeadMasks, LayerNoise, Part
 from sb3_lmc.dqn.policy_factory import PolicyFactory
-from sb3_lmc.dqn.rescaling import Rescaling
-from sb3_lmc.dqn.scaling import ImageMeasure, InputMeasure, RewardUnits
 from sb3_lmc.dqn.settings import (
     ChainSettings,
     CommonSettings,
@@ -30,10 +28,11 @@ from sb3_lmc.dqn.settings import (
     SamplerSettings,
     Unused,
 )
+from sb3_lmc.dqn.survey import Survey
 from sb3_lmc.networks.q_network import Head, noise_size
 
 Parts = dict[str, Part]
-_MEASURES: dict[str, type[Part]] = {"auto": InputMeasure, "centred": ImageMeasure}
+_MEASURED = ("auto", "centred")
 
 
 class Recipe:
@@ -85,13 +84,12 @@ class Recipe:
             tiles=common.input_code == "tiles",
             codes=common.input_code == "auto",
             centred=common.input_code == "centred",
-            reward_units=common.normalize_rewards,
         )
 
     def needs_own_replay(self, settings: Configuration) -> list[str]:
         """The settings in use that need more of a batch than a buffer's `sample` gives."""
         names = ("prioritized_replay", "use_action_masks", "best_share", "normalize_rewards")
-        return [*filter(settings.flat.get, names), *["input_code"] * (settings.common.input_code in _MEASURES)]
+        return [*filter(settings.flat.get, names), *["input_code"] * (settings.common.input_code in _MEASURED)]
 
     def takes_bounded_step(self, settings: Configuration) -> bool:
         """Whether the learner takes the step bounded by curvature, in place of the optimizer's."""
@@ -107,10 +105,8 @@ class Recipe:
         :param earlier: The parts that these replace. The trainer hands on their state.
         """
         common, parts = settings.common, Parts()
-        if measure := _MEASURES.get(common.input_code):
-            parts["inputs"] = measure()
-        if common.normalize_rewards:
-            parts["rewards"] = RewardUnits(common.gamma)
+        if common.input_code in _MEASURED or common.normalize_rewards:
+            parts["survey"] = Survey(common, rescales=False, needs_roles=False)
         if size := noise_size(factory.policy.q_net):
             parts["noise"] = LayerNoise(size)
         return parts
@@ -174,8 +170,8 @@ class LangevinRecipe(Recipe):
         yield from deep.unused(settings)
         chains, preconditions = settings[DeepSettings], settings[SamplerSettings].bias_factor > 0
         has_optimizer = "optimizer_class" in policy_kwargs
-        if chains.rescale and (chains.bounded_step or chains.prior_scale or has_optimizer or not preconditions):
-            yield Unused(("rescale",), "Only a preconditioned sampler with no prior is rescaled", "Leave it out")
+        if chains.rescale and (chains.bounded_step or chains.prior_scale):
+            yield Unused(("rescale",), "A prior and the bounded step are in the env's units", "Leave it out")
         if has_optimizer:
             names = tuple(fields_of(SamplerSettings, MomentumSettings))
             yield Unused(names, "`optimizer_class` replaces the sampler", "Put its own settings in `optimizer_kwargs`")
@@ -205,11 +201,13 @@ class LangevinRecipe(Recipe):
     def parts(self, settings: Configuration, seed: int, factory: PolicyFactory, earlier: Parts) -> Parts:
         own = settings[DeepSettings]
         parts = super().parts(settings, seed, factory, earlier) | deep.parts(settings, seed)
-        if own.rescale and not own.bounded_step:
-            parts["rescaling"] = Rescaling()
+        explores = settings[ExploreSettings].is_on() or "explorer" in earlier
+        if (rescales := own.rescale and not (own.bounded_step or own.prior_scale)) or explores:
+            parts.pop("survey", None)
+            parts = {"survey": Survey(settings.common, rescales, explores), **parts}  # It acts first.
         if own.average_over:
             parts["average"] = WeightAverage(own.average_over)
-        return parts | explore.parts(settings, seed, factory, earlier.get("explorer"))
+        return parts | explore.parts(settings, seed, factory, parts.get("survey"), earlier.get("explorer"))
 
     def actor(
         self, settings: Configuration, parts: Parts, draw_member: Callable[[np.random.Generator], int | None]

@@ -223,8 +223,7 @@ class ChainSettings(PartSettings):
     rescale: bool = setting(
         False,
         None,
-        "Take each step as if rewards and vector observations were of order 1. The network stays in the env's units. "
-        "It pauses while a loss, hook, layer or optimizer of yours would see the change.",
+        "Scale the network's inputs and values to order 1, from the data. Q and `state_dict` stay in the env's units.",
     )
     average_over: int = setting(
         0,

@@ -21,7 +21,6 @@ from sb3_lmc.dqn.learners.cache import LearnerCache
 from sb3_lmc.dqn.learners.torch.learner import move_target
 from sb3_lmc.dqn.optimizers import is_unstable
 from sb3_lmc.dqn.parts import BatchTransform, Context, Part, UpdateHook
-from sb3_lmc.dqn.rescaling import Rescaling
 from sb3_lmc.networks.q_network import head_of
 from sb3_lmc.persistence.interrupts import uninterrupted
 
@@ -70,6 +69,7 @@ class Trainer:
     def train(self, count: int, round_: Round, logger: Logger | None) -> None:
         """Make `count` updates, and log their mean loss."""
         policy, left, mean_loss, mean_term = self.cache.policy, count, 0.0, 0.0
+        self._tell_advantage()
         if self.average is not None:
             self.average.resume(policy.q_net)
             self.average.notice_changes(policy.q_net)
@@ -102,8 +102,6 @@ class Trainer:
         self.latest = batches = source.draw(
             wanted, round_.batch_size, settings.gamma, round_.normaliser, rule.feel_good > 0, cache.members
         )
-        if rule.advantage and batches.masks is not None:
-            batches.current_masks = buffer.current_masks(batches.slots)
         if wants_errors:
             batches.errors = np.zeros(batches.actions.shape, np.float32)
 
@@ -111,6 +109,8 @@ class Trainer:
         context: Any = self._context(round_.normaliser) if self.transforms or self.hooks else None
         for transform in self.transforms:
             transform.transform(batches, context)
+        if batches.masks is not None and (rule.advantage or batches.margins is not None):
+            batches.current_masks = buffer.current_masks(batches.slots)
         round_.prepare(batches)
         if batches.weights is not None:
             weights = batches.weights[..., None]
@@ -118,10 +118,10 @@ class Trainer:
 
         # For each batch: the TD targets, the loss, the optimizer's step, and the target network's move when it is due.
         if cache.compiled:
-            loss, first_value = self._learn(cache, batches, rule)
+            loss, first_value = cache.learner.update(batches, rule)
         else:  # Dropout and its like draw from torch's global generator.
             with global_seed(self.generators.noise_seed + self.updates, numpy=False):
-                loss, first_value = self._learn(cache, batches, rule)
+                loss, first_value = cache.learner.update(batches, rule)
         self.updates += len(batches.actions)
         if not loss + abs(first_value) < math.inf:
             raise self._divergence(cache)
@@ -132,6 +132,13 @@ class Trainer:
         for hook in self.hooks:
             hook.after_update(batches, context)
         return len(batches.actions), loss, rule.feel_good * first_value
+
+    def _tell_advantage(self) -> None:
+        """Let the networks know by how much their gaps are widened."""
+        policy: Any = self.cache.policy
+        advantage = self.settings.common.advantage_learning
+        if getattr(policy.q_net, "advantage", advantage) != advantage:
+            policy.q_net.advantage = policy.q_net_target.advantage = advantage
 
     def _rule(self, bounded: bool, remaining: float) -> UpdateRule:
         settings = self.settings.common
@@ -151,12 +158,9 @@ class Trainer:
     def _context(self, normaliser: VecNormalize | None) -> Context:
         policy = self.cache.policy
         networks = (policy.q_net, policy.q_net_target, *self.networks)
-        return Context(self.source.buffer, normaliser, networks[0], self.generators.noise, self.cache.learner, networks)
-
-    def _learn(self, cache: LearnerCache, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
-        if self.rescaling is None:
-            return cache.learner.update(batches, rule)
-        return self.rescaling.around(cache, batches, rule)
+        return Context(
+            self.source.buffer, normaliser, networks[0], self.generators.noise, self.cache.learner, networks, []
+        )
 
     def _divergence(self, cache: LearnerCache) -> DivergenceError:
         group = cache.policy.optimizer.param_groups[0]
@@ -176,6 +180,7 @@ class Trainer:
         self.settings, self.generators, self.parts = settings, generators, parts
         self.has_no_target = settings.common.target_update_gradient_steps == 1 and settings.common.tau == 1
         self.load_state_dict(state)
+        self._tell_advantage()
 
     def state_dict(self) -> dict[str, Any]:
         """Each part's state, by its name."""
@@ -192,7 +197,6 @@ class Trainer:
         self.hooks = [part for part in parts if isinstance(part, UpdateHook)]
         self.networks = [network for part in parts for network in part.networks()]
         self.average = next((part for part in parts if isinstance(part, WeightAverage)), None)
-        self.rescaling = next((part for part in parts if isinstance(part, Rescaling)), None)
 
     def pause(self, network: nn.Module, averaged: bool = False) -> None:
         """The user gets the Q network. With `averaged`, `learn` has made its last update."""
@@ -224,7 +228,7 @@ class Trainer:
         if period and self.others // period > (self.others - count) // period:
             move_target(network, target, settings.tau)
         left_out = [f"`{name}`" for name in _OF_OUR_UPDATE if self.settings.flat.get(name)]
-        left_out += ["the measures of `input_code`"] * ("inputs" in self.parts)
+        left_out += ["the scaling of inputs and values"] * ("survey" in self.parts)
         left_out += ["`precision`"] * (settings.precision != "float32")
         left_out += ["the members' separate targets"] * (head_of(network).members > 1)
         left_out += ["the layers' noise"] * ("noise" in self.parts)

@@ -90,7 +90,8 @@ class Watchdog:
         self.looked_at = steps if due else self.looked_at
         return due
 
-    def _say(self, kind: str, message: str) -> None:
+    def say(self, kind: str, message: str) -> None:
+        """Warn, unless a warning of this kind was given before."""
         if kind not in self.said:
             self.said.add(kind)
             warnings.warn(message, StuckWarning, stacklevel=2)
@@ -106,7 +107,7 @@ class Watchdog:
         """
         outcomes = [(episode["r"], episode["l"]) for episode in episodes]
         if _has_died(observations, values):
-            self._say(
+            self.say(
                 "dead",
                 "The Q network has died: it gives the same values for every observation. Lower `learning_rate`, or "
                 "set `layer_norm=True` if it is off.",
@@ -120,19 +121,19 @@ class Watchdog:
         way_out = "Raise `exploration_final_eps`" + ("." if searches else f", or use {_EXPLORE}.")
         if is_telling and self.best_mean <= 0 and _has_found_nothing(rewards, ended, {one[1] for one in outcomes}):
             advice = "train for longer, or start from an easier version" if searches else f"use {_EXPLORE}"
-            self._say(
+            self.say(
                 "no reward",
                 f"The agent has never seen a reward above {rewards.max():g} in {rewards.size:,} steps. If the "
                 f"task has a rare one, {advice}.",
             )
         elif count >= 0.9 * _WINDOW and steps > 1 and earned < self.best_mean - 0.05 * abs(self.best_mean):
-            self._say(
+            self.say(
                 "repeats",
                 f"The agent repeats one episode, of {steps} steps and a return of {earned:g}, though it once "
                 f"averaged {self.best_mean:.3g}. {way_out}",
             )
         elif _has_lost_the_goal(rewards, ended):
-            self._say(
+            self.say(
                 "repeats",
                 f"The agent may be going round a loop: it once reached the end of an episode, and has not in the last "
                 f"{rewards.size // 2:,} steps. {way_out}",

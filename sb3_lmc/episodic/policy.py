@@ -9,6 +9,12 @@ from gymnasium import spaces
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.episodic.states import StateIndex, split_batch
 
+HOW_TO_PASS_STATE = (
+    "In a loop, write:\n"
+    "    state = None  # after each reset\n"
+    "    action, state = model.predict(obs, state, episode_start=state is None, deterministic=True)"
+)
+
 
 class EpisodicPolicy:
     """SB3's `predict`, with the step carried in its `state`. A subclass gives `_actions`.
@@ -30,6 +36,11 @@ class EpisodicPolicy:
         self.horizon, self.state_index = horizon, state_index
         self._bare_calls = 0
 
+    @property
+    def depends_on_step(self) -> bool:
+        """Whether one observation may get different actions at different steps."""
+        return self.horizon > 1
+
     def predict(
         self,
         observation: Any,
@@ -40,17 +51,21 @@ class EpisodicPolicy:
         """The action for one observation or a batch, and the `state` to pass to the next call.
 
         :param observation: One observation, or a batch as a VecEnv gives it.
-        :param state: What the last call returned, which counts the steps. None is step 0. Past the horizon the last
-            step's rule goes on.
-        :param episode_start: Where true, the count starts again.
+        :param state: What the last call returned, which counts the steps. Past the horizon the last rule goes on.
+        :param episode_start: Where true, the count starts again. A policy that depends on the step refuses a
+            deterministic call that has neither this nor `state`.
         :param deterministic: Exploit what is known, instead of following the exploring rule.
         """
         observations, batched = split_batch(self.observation_space, observation)
-        self._bare_calls = self._bare_calls + 1 if state is None and episode_start is None else 0
-        if self._bare_calls == 2 and self.horizon > 1:
+        is_bare = state is None and episode_start is None and self.depends_on_step
+        if is_bare and deterministic:
+            raise InputError(
+                f"This policy depends on the step, so `predict` needs `state` or `episode_start`. {HOW_TO_PASS_STATE}"
+            )
+        self._bare_calls = self._bare_calls + 1 if is_bare else 0
+        if self._bare_calls == 2:
             warnings.warn(
-                "This policy depends on the step, and without `state` every call acts as at step 0. In a loop, "
-                "write `action, state = model.predict(obs, state)`, with `state = None` after each reset.",
+                f"This policy depends on the step, and without `state` it acts as at step 0. {HOW_TO_PASS_STATE}",
                 stacklevel=3,
             )
         steps = np.zeros(len(observations), np.int64) if state is None else np.array(state[0], np.int64).ravel()

@@ -1,4 +1,4 @@
-"""What a step is worth beside its count: whether it showed its episode something new, and by how rare a means."""
+"""The episodic bonus: whether a step showed its episode something new, and by how rare a means."""
 
 import math
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ import numpy as np
 from sb3_lmc.buffers.selectors import LONGEST_EPISODE
 from sb3_lmc.exploration.observations import KINDS, as_rows, hashes, kinds_in
 
-# The mark of a rare action that changed nothing.
+# The bonus of a rare action that changed nothing.
 IDLE = -1.0
 _RARE, _LARGEST_SURPRISE = 2, 10
 
@@ -29,8 +29,8 @@ def within_reach(now: Any, then: Any, actions: np.ndarray) -> np.ndarray:
     return np.flatnonzero(reached)
 
 
-class Marks:
-    """A step's mark is 0 if its episode had already seen the next observation, and else `rarity + bonus * surprise`.
+class EpisodicBonus:
+    """A step's bonus is 0 if its episode had already seen the next observation, and else `rarity + bonus * surprise`.
 
     `rarity` is the share of all steps that change the observation, over that share for the action: opening a door is
     worth more than turning round. It is at most 1 if this action has already led the episode to the same kinds of
@@ -62,10 +62,10 @@ class Marks:
         rarest = min(map(self.episodes_with.__getitem__, new), default=math.inf)
         return min(math.sqrt(self.episodes / rarest), _LARGEST_SURPRISE)
 
-    def mark(
+    def bonuses(
         self, envs: list[int], starts: list[bool], now: Any, then: Any, actions: list[int], bonus: float
     ) -> np.ndarray:
-        """The marks of steps in order, from batches of their observations. `starts` marks an episode's first."""
+        """The bonuses of steps in order, from batches of their observations. `starts` marks an episode's first."""
         marks, steps, changes = [], self.steps, self.changes
         all_steps, all_changes = sum(steps), sum(changes)
         kinds, earlier = kinds_in(then), None
@@ -94,7 +94,8 @@ class Marks:
         return np.array(marks, np.float32)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+        keys = ("seen", "lengths", "steps", "changes", "episodes", "reach", "episodes_with")
+        return {key: getattr(self, key) for key in keys}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

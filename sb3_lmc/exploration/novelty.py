@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from sb3_lmc.common.checks import InputError, integer
-from sb3_lmc.exploration.observations import MOST_CODES, are_discrete, as_rows, hashes, parts, recur, stir
+from sb3_lmc.exploration.coordinates import Description
+from sb3_lmc.exploration.observations import Layout, as_rows, hashes, is_image, parts, shrunk, stir
+from sb3_lmc.exploration.state_key import StateKey
 from sb3_lmc.jit.kernels import kernel
 
 # Counts share one table, so their memory doesn't grow. Observations that collide look a little older than they are.
@@ -124,10 +126,6 @@ class CellCounts(ExactCounts):
         return places
 
 
-def _is_image(part: np.ndarray) -> bool:
-    return part.dtype == np.uint8 and part.ndim == 4 and min(part.shape[2:]) >= 16
-
-
 class FrameCounts(ExactCounts):
     """For video: counts of images shrunk to 8 by 11 cells of 8 grey levels, as in Go-Explore (Ecoffet et al. 2021).
 
@@ -135,54 +133,67 @@ class FrameCounts(ExactCounts):
     """
 
     def places(self, observations: Any) -> np.ndarray:
-        shrunk = {}
-        for number, image in enumerate(filter(_is_image, parts(observations))):
-            rows, columns = (
-                np.arange(cells) * size // cells for cells, size in zip((8, 11), image.shape[2:], strict=True)
-            )
-            sums = np.add.reduceat(np.add.reduceat(image.sum(1, dtype=np.int32), rows, 1), columns, 2)
-            areas = np.outer(np.diff(rows, append=image.shape[2]), np.diff(columns, append=image.shape[3]))
-            shrunk[number] = (sums // (32 * image.shape[1] * areas)).astype(np.uint8)
-        if not shrunk:
+        images = [shrunk(part) for part in parts(observations) if is_image(part.shape[1:], part.dtype)]
+        if not images:
             raise InputError('`novelty="frames"` needs uint8 images of 16 pixels a side or more. Use "auto".')
-        return super().places(shrunk)
+        return super().places(dict(enumerate(images)))
 
 
-class AutomaticCounts(Novelty):
-    """Exact counts for codes and for integers or images that recur, `FrameCounts` for video, else `CellCounts`.
+class AutomaticCounts(CellCounts):
+    """Counts by a state key: levels and images exactly, together with the cell of the real numbers in each grid.
+
+    An agent gives it the agent's own key. Without one, `calibrate` makes a key that leaves nothing out.
 
     :param seed: That of `CellCounts`.
     """
 
     def __init__(self, seed: int = 0) -> None:
-        self.seed, self.name = seed, "exact"
-        self.measure: Novelty = ExactCounts()
+        super().__init__(seed)
+        self.key: StateKey | None = None
+        self.has_own_key, self.grids = True, self.per_row
+
+    def use_key(self, key: StateKey) -> bool:
+        """Count by this `key` from now on. Return whether the counts so far were dropped, since they don't fit it."""
+        earlier, self.key, self.has_own_key = self.key, key, False
+        if (
+            earlier is not None
+            and earlier.signature() == key.signature()
+            and np.allclose(key.span, self.high - self.low, 0.1, 0)
+        ):
+            return False
+        self.table, self.per_row = np.zeros(TABLE_SIZE, np.int64), self.grids if len(key.reals) else 1
+        self.low, self.high = key.low, key.low + key.span
+        return super().calibrate(np.stack([key.low, key.low + key.span])) if len(key.reals) else True
 
     def calibrate(self, sample: Any) -> bool:
-        # A large grid of codes has the form of an image, but would shrink to a single shade.
-        if any(_is_image(part) and part.max() >= MOST_CODES for part in parts(sample)):
-            name = "exact" if recur(sample) else "frames"
-        else:
-            name = "exact" if are_discrete(sample) else "cells"
-        if changed := name != self.name:
-            self.name, self.measure = name, MEASURES[name](self.seed)
-        return self.measure.calibrate(sample) or changed
+        if not self.has_own_key:
+            return False
+        rows = (layout := Layout.of(sample, with_images=False)).rows(sample)
+        everything = np.ones(layout.width, bool)
+        dropped = self.use_key(StateKey.of(layout, Description.of(rows[::-1], rows), everything, sample))
+        self.has_own_key = True
+        return dropped
 
-    def observe(self, observations: Any) -> None:
-        self.measure.observe(observations)
-
-    def bonus(self, observations: Any) -> np.ndarray:
-        return self.measure.bonus(observations)
-
-    def distinct(self) -> float | None:
-        return self.measure.distinct()
+    def places(self, observations: Any) -> np.ndarray:
+        if self.key is None:
+            self.calibrate(observations)
+        assert self.key is not None
+        digests, reals = self.key.fine(observations)
+        return (digests.view(np.int64)[:, None] + (0 if reals is None else super().places(reals))) & (TABLE_SIZE - 1)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seed": self.seed, "name": self.name, "measure": self.measure.state_dict()}
+        return super().state_dict() | {"key": self.key.state_dict() if self.key and self.has_own_key else None}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__init__(state["seed"])  # type: ignore[misc]
+        self.load_state_dict(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.seed, self.name, self.measure = state["seed"], state["name"], MEASURES[state["name"]](state["seed"])
-        self.measure.load_state_dict(state["measure"])
+        if "table" in state:  # Counts from before there were keys can't be told by one.
+            super().load_state_dict(state | {"key": state["key"] and StateKey(**state["key"])})
 
 
 # Each name's measure, from a seed.

@@ -1,13 +1,14 @@
-"""Reads batches of observations of any numeric space: as rows of numbers, as hashes, and for the kind that they are."""
+"""Reads batches of numeric observations: as rows of numbers, as hashes, and as the kinds of thing in them."""
 
+import itertools
+import math
 from typing import Any
 
 import numpy as np
 
+from sb3_lmc.common.checks import InputError
 from sb3_lmc.jit.kernels import kernel
 
-# Whole numbers are taken for category codes while a part of the observation shows no more different ones than this.
-MOST_CODES = 32
 # Kinds of thing share this many numbers, so that a table of them is bounded. It is a power of two.
 KINDS = 2**18
 
@@ -24,14 +25,90 @@ def as_rows(observations: Any) -> np.ndarray:
     return np.ascontiguousarray(observations, np.float32).reshape(len(observations), -1)
 
 
-def are_whole(part: np.ndarray) -> bool:
-    return part.dtype.kind != "f" or bool((part == np.floor(part)).all())
+def is_image(shape: tuple[int, ...], dtype: Any) -> bool:
+    """Whether one observation of this shape and dtype has the form of an image, with its channels first."""
+    return np.dtype(dtype) == np.uint8 and len(shape) == 3 and min(shape[1:]) >= 16
 
 
-def are_codes(part: np.ndarray) -> bool:
-    """Whether a batch of one part holds categories, and not amounts such as pixels or positions."""
-    is_index = part.size == len(part) and part.dtype.kind != "f"
-    return are_whole(part) and (is_index or len(np.unique(part)) <= MOST_CODES)
+def shrunk(images: np.ndarray) -> np.ndarray:
+    """A batch of images as 8 by 11 cells of 8 grey levels, as in Go-Explore (Ecoffet et al. 2021)."""
+    rows, columns = (np.arange(cells) * size // cells for cells, size in zip((8, 11), images.shape[2:], strict=True))
+    sums = np.add.reduceat(np.add.reduceat(images.sum(1, dtype=np.int32), rows, 1), columns, 2)
+    areas = np.outer(np.diff(rows, append=images.shape[2]), np.diff(columns, append=images.shape[3]))
+    return (sums // (32 * images.shape[1] * areas)).astype(np.uint8)
+
+
+class Layout:
+    """Lays the parts of an observation side by side, in the order of their names, as one row of coordinates.
+
+    :param forms: The shape and the dtype of each part, by its name. That of an observation that is not a dict is None.
+    :param with_images: Whether images are among the coordinates.
+    :ivar slices: Where each part is in a row.
+    """
+
+    def __init__(self, forms: dict[Any, tuple[tuple[int, ...], str]], with_images: bool = True) -> None:
+        self.forms, self.with_images = forms, with_images
+        self.images = [name for name in sorted(forms) if is_image(*forms[name])]
+        self.names = [name for name in sorted(forms) if with_images or name not in self.images]
+        self.shapes = {name: forms[name][0] for name in self.names}
+        ends = [0, *itertools.accumulate(map(math.prod, self.shapes.values()))]
+        self.slices = {name: slice(*pair) for name, pair in zip(self.names, itertools.pairwise(ends), strict=True)}
+        self.width = ends[-1]
+
+    @classmethod
+    def of(cls, observations: Any, with_images: bool = True) -> "Layout":
+        """The layout of a batch."""
+        named = observations if isinstance(observations, dict) else {None: observations}
+        return cls({name: (part.shape[1:], part.dtype.name) for name, part in named.items()}, with_images)
+
+    @staticmethod
+    def part(observations: Any, name: Any) -> Any:
+        """One part of a batch."""
+        return observations if name is None else observations[name]
+
+    def rows(self, observations: Any, origin: np.ndarray | None = None) -> np.ndarray:
+        """A batch as (rows, width) float64 numbers or, with this `origin` taken off, as float32 ones."""
+        dtype = np.float64 if origin is None or origin.any() else np.float32
+        arrays = [np.asarray(self.part(observations, name), dtype) for name in self.names]
+        arrays = [array.reshape(len(array), -1) for array in arrays] or [
+            np.zeros((len(parts(observations)[0]), 0), dtype)
+        ]
+        rows = arrays[0] if len(arrays) == 1 else np.concatenate(arrays, 1)
+        self._check_width(rows)
+        if origin is None:
+            return rows
+        return np.ascontiguousarray(rows - origin if dtype is np.float64 else rows, np.float32)
+
+    def _check_width(self, rows: np.ndarray) -> None:
+        if rows.shape[1] != self.width:
+            raise InputError(f"An observation has {rows.shape[1]} numbers, and the agent takes {self.width}.")
+
+    def check(self, rows: np.ndarray) -> None:
+        """Refuse rows of another width, or that hold NaN or infinity, and say where."""
+        self._check_width(rows)
+        if not (finite := np.isfinite(rows)).all():
+            raise InputError(
+                f"An observation holds {rows[~finite][0]} in {self.in_words(~finite.all(0))}. Fix the env, or replace "
+                "such values in a wrapper."
+            )
+
+    def split(self, rows: np.ndarray, wanted: np.ndarray) -> list[np.ndarray]:
+        """The parts of these rows that have any `wanted` coordinate, in their own shapes."""
+        pairs = [(place, self.shapes[name]) for name, place in self.slices.items() if wanted[place].any()]
+        return [rows[:, place].reshape(len(rows), *shape) for place, shape in pairs]
+
+    def in_words(self, chosen: np.ndarray) -> str:
+        """Some coordinates, by the names of their parts and their places in the flattened part."""
+        found = []
+        for name, place in self.slices.items():
+            indices, title = np.flatnonzero(chosen[place]).tolist(), "the observation" if name is None else repr(name)
+            if len(indices) == place.stop - place.start:
+                found.append(title)
+            elif indices:
+                found.append(
+                    f"{'entries ' + str(indices) if len(indices) <= 8 else f'{len(indices)} entries'} of {title}"
+                )
+        return " and ".join(found)
 
 
 @kernel(_nrt=False, forceinline=True)
@@ -67,12 +144,6 @@ def recur(observations: Any) -> bool:
     """Whether a batch has at least two rows for each different one."""
     digests = hashes(observations)
     return 2 * len(np.unique(digests)) <= len(digests)
-
-
-def are_discrete(observations: Any) -> bool:
-    """Whether a batch can be counted exactly: each part holds codes, or holds integers in rows that recur."""
-    others = [part for part in parts(observations) if not are_codes(part)]
-    return not others or (all(part.dtype.kind != "f" for part in others) and recur(observations))
 
 
 def _channel_axis(shape: list[int]) -> int:

@@ -21,6 +21,11 @@ class LinearPolicy(EpisodicPolicy):
         self._planner = planner
 
     @property
+    def depends_on_step(self) -> bool:
+        """False with `per_step=False`, under which all steps share one weight vector."""
+        return self._planner.blocks > 1
+
+    @property
     def table(self) -> np.ndarray:
         """The deterministic policy's actions, of shape (H, S) and counted from 0."""
         return self._table(deterministic=True)

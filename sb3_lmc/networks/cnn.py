@@ -3,9 +3,13 @@
 from typing import Any
 
 import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import NatureCNN
 from torch import Tensor, nn
 
+from sb3_lmc.buffers.columns import parts_of
+from sb3_lmc.common.checks import InputError
 from sb3_lmc.networks.edits import first_edit
 from sb3_lmc.networks.ensemble import is_exporting
 
@@ -54,3 +58,31 @@ def nature_features(layers: list[Any], images: Tensor, scale: float) -> Tensor:
     for layer in rest[1:]:
         hidden = hidden.relu_() if type(layer) is nn.ReLU else layer.forward(hidden)
     return hidden
+
+
+class MeanImages(nn.Module):
+    """Takes the background out of each image, so that a CNN's gradients are about what differs between observations."""
+
+    GAIN = 8  # What is left is faint: about a tenth of the range of a pixel.
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        named = parts_of(space)
+        self.image_keys = [key for key, part in named.items() if is_image_space(part)]
+        if not self.image_keys:
+            raise InputError('`input_code="centred"` is for images, and these observations hold none. Use "none".')
+        for number, key in enumerate(self.image_keys):
+            self.register_buffer(f"mean_{number}", torch.full(named[key].shape or (), -1.0))
+
+    def is_measured(self) -> bool:
+        return bool(next(self.buffers()).min() >= 0)
+
+    def measure(self, sample: Any) -> None:
+        for key, mean in zip(self.image_keys, self.buffers(), strict=True):
+            mean.copy_(torch.as_tensor((sample if key is None else sample[key]).mean(0)))
+
+    def forward(self, observations: Any) -> Any:
+        named = observations if isinstance(observations, dict) else {None: observations}
+        pairs = zip(self.image_keys, self.buffers(), strict=True)
+        named = named | {key: (named[key] - mean).mul_(self.GAIN) for key, mean in pairs}
+        return named.get(None, named)

@@ -1,5 +1,10 @@
-"""The network's inputs under `input_code="auto"` and "centred", which are both measured from data."""
+"""The observation encoder: the part of a Q network that turns an observation into the first layer's inputs.
 
+It takes each coordinate as `readings.Reading` says. `DenseEncoder` keeps one input for each of SB3's, so that weights
+pass to and from `DQN`. `SparseEncoder` gives each level of a coordinate an input of its own.
+"""
+
+import math
 from typing import Any
 
 import numpy as np
@@ -9,168 +14,275 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor, nn
 
 from sb3_lmc.buffers.columns import parts_of
-from sb3_lmc.common.checks import InputError
-from sb3_lmc.exploration.observations import are_codes, as_rows, parts
-from sb3_lmc.jit.routines import Floats, Integers, routine
-from sb3_lmc.networks.ensemble import SparseInput
+from sb3_lmc.exploration.coordinates import Description
+from sb3_lmc.exploration.levels import LevelTable, locate
+from sb3_lmc.exploration.observations import Layout
+from sb3_lmc.jit.routines import Floats, Int32s, Integers, routine
+from sb3_lmc.networks.ensemble import SparseInput, is_exporting
+from sb3_lmc.networks.readings import LIMIT, NO_INPUT, Reading, Readings, dense_readings, sparse_readings
 
-# A Box's coordinate has inputs of its own for the values 1 to SLOTS. Any other whole number gets one of SPARE.
-SLOTS, SPARE = 12, 127
-_MOST_COORDINATES = 2048  # a larger Box that isn't known to hold small numbers is taken for an image
 TYPICAL_ACTIVE = 50
+# A sparse encoder has room for this many inputs for each number of a Box, and for this many more.
+_EACH, _SPARE = 5, 128
 
 
 @routine()
-def _encode(
-    rows: Floats, size: int, width: int, layout: Integers, reading: Floats, spare: int, out: tuple[Integers, Floats]
-) -> int:
-    """Find the active inputs of `size` rows of `width` coordinates. Return K, the most that a row has.
-
-    :param layout: (3, coordinates): each one's first input, its number of inputs, and the value that the first means.
-    :param reading: (3, coordinates): whether each holds codes, and else its centre and its scale.
-    :param out: Room for one more number than `rows` has, whose start gets the (size, K) positions. The same for values.
-    """
-    positions, values = out
-    most: Any = 1
-    all_are_plain = True
-    for i in range(size):  # no branches, so that it is vectorised
-        count, plain = np.int32(width), np.int32(0)
-        for d in range(width):
-            x, lowest = rows[i * width + d], layout[2 * width + d]
-            is_code = (reading[d] != 0) & (x == np.floor(x)) & (abs(x) < 2**24)
-            is_listed = (lowest <= x) & (x < lowest + layout[width + d])
-            count -= is_code & (x == 0) & ~is_listed
-            plain += is_code & ((x == 0) | is_listed)
-        most, all_are_plain = max(most, count), all_are_plain and plain == width
+def _standardise(rows: Floats, size: int, width: int, centres: Floats, scales: Floats, out: Floats) -> None:
     for i in range(size):
-        place = i * most
-        if all_are_plain:
-            # A branch on which cells are empty would be mispredicted. So an empty one is written, and then overwritten.
-            for d in range(width):
-                offset = np.int64(rows[i * width + d]) - layout[2 * width + d]
-                positions[place], values[place] = layout[d] + offset, 1
-                place += np.uint64(offset) < np.uint64(layout[width + d])
-        else:
-            for d in range(width):
-                x, position, value, lowest = rows[i * width + d], layout[d], np.float32(1), layout[2 * width + d]
-                if reading[d] == 0 or x != np.floor(x) or not abs(x) < 2**24:
-                    value = (x - reading[width + d]) * reading[2 * width + d]
-                elif 0 <= x - lowest < layout[width + d]:
-                    position += np.int64(x) - lowest
-                elif x == 0:
-                    continue
-                else:
-                    position = spare + (np.int64(x) + 31 * d) % SPARE
-                positions[place], values[place] = position, value
-                place += 1
-        for rest in range(place, (i + 1) * most):
+        for d in range(width):
+            x = (rows[i * width + d] - centres[d]) * scales[d]
+            out[i * width + d] = LIMIT if x > LIMIT else -LIMIT if x < -LIMIT else x  # NaN passes
+
+
+@routine()
+def _active_inputs(
+    rows: Floats,
+    size: int,
+    width: int,
+    bounds: tuple[Floats, int, Floats, Int32s, Int32s, int],
+    inputs: Int32s,
+    amounts: tuple[Integers, Integers, Floats, Floats, int],
+    room: int,
+    out: tuple[Int32s, Integers, Floats],
+) -> int:
+    """Write the positions and values of each row's active inputs, `room` apart. Return the most that a row has.
+
+    :param inputs: The input of each place of the `LevelTable` whose `bounds` these are.
+    :param amounts: The coordinates that are read by amount, their inputs, centres and scales, and their number.
+    """
+    places, positions, values = out
+    coordinates, of_amounts, centres, scales, n_amounts = amounts
+    most: Any = 1
+    for i in range(size):
+        row, at = rows + i * width, i * room
+        locate(row, width, bounds, places)
+        for d in range(width):  # A branch would be mispredicted, so a level with no input is written and overwritten.
+            positions[at], values[at] = inputs[places[d]], 1
+            at += inputs[places[d]] >= 0
+        for k in range(n_amounts):
+            x = (row[coordinates[k]] - centres[k]) * scales[k]
+            positions[at + k], values[at + k] = of_amounts[k], LIMIT if x > LIMIT else -LIMIT if x < -LIMIT else x
+        most = max(most, at + n_amounts - i * room)
+        for rest in range(at + n_amounts, (i + 1) * room):
             positions[rest], values[rest] = 0, 0
+    for i in range(1, size):
+        for k in range(most):
+            positions[i * most + k], values[i * most + k] = positions[i * room + k], values[i * room + k]
     return most
 
 
-def _layout_of(space: Any) -> tuple[np.ndarray, np.ndarray]:
-    """For each coordinate of one part: its number of inputs, and the value that the first means."""
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec), np.ravel(space.start)
-    highest = np.ravel(np.broadcast_to(getattr(space, "high", 1), space.shape)).astype(float)
-    most = 1 if len(highest) > _MOST_COORDINATES and highest.max() > SLOTS else SLOTS
-    return np.clip(highest, 1, most).astype(int), np.ones(len(highest), int)
+def as_table(readings: Readings) -> Tensor:
+    """Readings as float32 rows of (coordinate, input, level or centre, scale or 0, two halves of the origin)."""
+    rows = []
+    for d, one in enumerate(readings):
+        origin = (float(np.float32(one.origin)), one.origin - float(np.float32(one.origin)))
+        rows += [(d, i, level, 0.0, *origin) for level, i in zip(one.levels, one.inputs, strict=True)]
+        rows += [(d, one.amount, one.centre, one.scale, *origin)] * (one.amount != NO_INPUT)
+    return torch.tensor(rows, dtype=torch.float32).reshape(-1, 6)
 
 
-class InputCode(nn.Module):
-    """Maps observations to a sparse vector. `measure` decides from data which of a Box's numbers are codes.
+def from_table(table: Tensor, width: int) -> Readings:
+    """The readings of `width` coordinates that `as_table` was given."""
+    levels: list[dict[float, int]] = [{} for _ in range(width)]
+    found = [Reading()] * width
+    for d, i, value, scale, *origin in table.tolist():
+        if scale:
+            found[int(d)] = Reading(amount=int(i), centre=value, scale=scale, origin=sum(origin))
+        else:
+            levels[int(d)][value], found[int(d)] = int(i), found[int(d)]._replace(origin=sum(origin))
+    return tuple(
+        one._replace(levels=tuple(own), inputs=tuple(own.values())) for one, own in zip(found, levels, strict=True)
+    )
 
-    A code of 0 in a Box has no input, so a mostly empty board costs little. Real numbers are scaled so that their range
-    so far is [-2, 2], without clipping.
+
+class Encoder(nn.Module):
+    """What both encoders share.
+
+    :ivar readings: Each coordinate's. Networks that read alike share one tuple.
+    :ivar is_measured: Whether they come from data. Until then a Box's numbers are taken as they are.
     """
 
-    layout: Tensor
-    reading: Tensor
-    bounds: Tensor
+    offsets: Tensor
+    readings: Readings
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
-        self.spaces = parts(dict(space.spaces) if isinstance(space, spaces.Dict) else space)
-        layouts = [_layout_of(part) for part in self.spaces]
-        self.lengths = [len(counts) for counts, _ in layouts]
-        counts, lowest = (np.concatenate(column).astype(np.int64) for column in zip(*layouts, strict=True))
-        self.width, self.spare = len(counts), int(counts.sum())
-        self.size = self.spare + SPARE
-        self.register_buffer("layout", torch.tensor(np.stack([counts.cumsum() - counts, counts, lowest])), False)
-        self.register_buffer("reading", torch.tensor([[1.0], [0.0], [1.0]]).repeat(1, self.width))
-        self.register_buffer("bounds", torch.tensor([[np.inf], [-np.inf]]).repeat(1, self.width))
+        self.spaces: dict[Any, Any] = parts_of(space)
+        self.layout = Layout({name: (part.shape, part.dtype.name) for name, part in self.spaces.items()})
 
-    def is_measured(self) -> bool:
-        return bool(self.bounds[0, 0] < np.inf)
+    def _keep(self, name: str, values: Any, dtype: torch.dtype = torch.float32) -> None:
+        """Hold what `forward` needs on the module's device, outside the `state_dict`."""
+        device = self._buffers["offsets"].device if self._buffers else None  # type: ignore[union-attr]
+        self.register_buffer(name, torch.tensor(np.asarray(values), dtype=dtype, device=device), persistent=False)
 
-    def measure(self, sample: Any) -> None:
-        """Take the kind of each part, and widen each coordinate's range, from a batch of observations."""
-        rows, (low, high) = as_rows(sample), self.bounds.cpu().numpy()
-        if not np.isfinite(rows).all():
-            raise InputError("An observation holds NaN or infinity, so its range can't be measured. Check the env.")
-        low, high = np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))
-        kinds = [
-            not isinstance(space, spaces.Box)
-            or (are_codes(part) and (length <= _MOST_COORDINATES or part.max() <= SLOTS))
-            for space, part, length in zip(self.spaces, parts(sample), self.lengths, strict=True)
-        ]
-        codes = np.repeat(kinds, self.lengths) & (self.reading[0].cpu().numpy() > 0)
-        scale = np.where(codes | (high <= low), 1, 4 / np.maximum(high - low, 1e-30))
-        self.reading.copy_(torch.tensor(np.stack([codes, np.where(codes, 0, low / 2 + high / 2), scale])))
-        self.bounds.copy_(torch.tensor(np.stack([low, high])))
+    def use(self, readings: Readings, is_measured: bool = True) -> None:
+        """Read observations in this way from now on. The caller converts the weights."""
+        self.readings, self.is_measured, self.is_clipped = readings, is_measured, True
+        self.origin = np.array([one.origin for one in readings])
+        self.has_origin = bool(self.origin.any())
+        self._keep("offsets", [self.origin.astype(np.float32), self.origin - self.origin.astype(np.float32)])
 
-    def encode(self, observations: Any, arrays: tuple[np.ndarray, np.ndarray] | None = None) -> tuple[np.ndarray, ...]:
-        """The positions and values of a batch's active inputs. A caller may keep views of `layout` and `reading`."""
-        rows, (layout, reading) = (
-            as_rows(observations),
-            arrays or (self.layout.cpu().numpy(), self.reading.cpu().numpy()),
+    def updated(self, description: Description, is_state: np.ndarray) -> Readings:
+        """The readings for these data, as like the present ones as they can be."""
+        raise NotImplementedError
+
+    def shifted(self, observations: Any) -> Any:
+        """A batch of tensors, with each large offset taken off in the batch's own precision and on its own device."""
+        named = dict(observations) if isinstance(observations, dict) else {None: observations}
+        for name, place in self.layout.slices.items():
+            part = named[name]
+            if self.origin[place].any():
+                part = (
+                    part if part.dtype == torch.float64 else part.float() if part.is_floating_point() else part.long()
+                )
+                coarse, fine = (
+                    self.offsets[:, place].to(part.device).to(part.dtype).reshape(2, *self.layout.shapes[name])
+                )
+                named[name] = (part - coarse - fine).float().to(self.offsets.device)
+            elif part.dtype == torch.float64:
+                named[name] = part.float().to(self.offsets.device)
+        return named.get(None, named)
+
+
+class DenseEncoder(Encoder):
+    """Centres and scales the features that SB3 flattens an observation into. One-hot features stay as they are.
+
+    :param normalize_images: Whether SB3 divides images by 255.
+    :ivar is_identity: Whether it leaves every feature as it is.
+    """
+
+    centres: Tensor
+    scales: Tensor
+
+    def __init__(self, space: spaces.Space, normalize_images: bool) -> None:
+        super().__init__(space)
+        self.size, by_name, self.gains = 0, {}, np.ones(self.layout.width)
+        for name, part in self.spaces.items():  # SB3's order of the parts need not be the layout's.
+            count, is_box = math.prod(part.shape or ()), isinstance(part, spaces.Box)
+            self.gains[self.layout.slices[name]] = gain = 255 if normalize_images and is_image_space(part) else 1
+            by_name[name] = [
+                Reading(amount=self.size + k, scale=1 / gain) if is_box else Reading() for k in range(count)
+            ]
+            self.size += spaces.flatdim(part)
+        self.plain = tuple(one for name in self.layout.names for one in by_name[name])
+        self.use(self.plain, is_measured=False)
+
+    def use(self, readings: Readings, is_measured: bool = True) -> None:
+        super().use(readings, is_measured)
+        self.is_identity, self.arrays = readings == self.plain, np.array([[0], [1]], np.float32).repeat(self.size, 1)
+        self.is_clipped = not self.is_identity
+        for one, gain in zip(readings, self.gains, strict=True) if not self.is_identity else ():
+            if one.amount != NO_INPUT:
+                self.arrays[:, one.amount] = one.centre / gain, one.scale * gain
+        self._keep("centres", self.arrays[0])
+        self._keep("scales", self.arrays[1])
+
+    def updated(self, description: Description, is_state: np.ndarray) -> Readings:
+        found = dense_readings(self.readings, description)
+        return tuple(new if gain == 1 else old for new, old, gain in zip(found, self.plain, self.gains, strict=True))
+
+    def encode(self, features: np.ndarray) -> np.ndarray:
+        """`forward` for a contiguous (rows, size) float32 array."""
+        out = np.empty_like(features)
+        _standardise(features.ravel(), len(features), self.size, self.arrays[0], self.arrays[1], out.ravel())
+        return out
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features if self.is_identity else ((features - self.centres) * self.scales).clamp(-LIMIT, LIMIT)
+
+
+def _listed(space: Any) -> list[range]:
+    """The levels of each coordinate of a space that lists them."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+        return [range(start, start + n) for start, n in zip(np.ravel(space.start).tolist(), sizes, strict=True)]
+    return []
+
+
+def _room(space: Any) -> int:
+    """The inputs to hold ready for a part. A few integers may be indices, and so get many."""
+    if listed := _listed(space):
+        return sum(map(len, listed))
+    count = math.prod(space.shape)
+    if space.dtype.kind == "f":
+        return _EACH * count
+    spans = np.broadcast_to(np.asarray(getattr(space, "high", 1), float) - getattr(space, "low", 0), space.shape)
+    return int(np.clip(spans, 1, max(_EACH, 1024 // count)).sum())
+
+
+class SparseEncoder(Encoder):
+    """Gives each level of a coordinate an input, and each real number one. A constant has none until it moves.
+
+    :param size: The number of inputs, if not the one that suits the space.
+    """
+
+    table: Tensor
+    lower: Tensor
+    upper: Tensor
+    owners: Tensor
+    inputs: Tensor
+    amounts: Tensor
+
+    def __init__(self, space: spaces.Space, size: int | None = None) -> None:
+        super().__init__(space)
+        self.size = size or sum(map(_room, self.spaces.values())) + _SPARE
+        readings, used = [], 0
+        for name in self.layout.names:
+            for levels in _listed(self.spaces[name]) or [range(0)] * math.prod(self.layout.shapes[name]):
+                inputs = tuple(range(used, used + len(levels)))
+                readings.append(Reading(tuple(map(float, levels)), inputs) if levels else Reading(amount=used))
+                used += len(levels) or 1
+        self.fixed = np.array([bool(one.levels) for one in readings])
+        self.plain = tuple(readings)
+        self.use(self.plain, is_measured=False)
+
+    def use(self, readings: Readings, is_measured: bool = True) -> None:
+        super().use(readings, is_measured)
+        self.levels = LevelTable([np.array(one.levels) for one in readings], np.zeros(len(readings)))
+        self.level_inputs = np.array([i for one in readings for i in one.inputs or [NO_INPUT]], np.int32)
+        rows = [(d, one.amount, one.centre, one.scale) for d, one in enumerate(readings) if one.amount != NO_INPUT]
+        columns = np.reshape(rows, (-1, 4)).T
+        places, sizes = columns[:2].astype(np.int64, order="C"), columns[2:].astype(np.float32, order="C")
+        self.amount_arrays = (places[0], places[1], sizes[0], sizes[1], len(rows))
+        lower = np.append(-np.inf, np.where(self.levels.upper == np.inf, -np.inf, self.levels.upper)[:-1])
+        active = self.level_inputs != NO_INPUT
+        self._keep("lower", lower[active])
+        self._keep("upper", self.levels.upper[active])
+        self._keep("owners", np.append(self.levels.owners[active], columns[0]), torch.int64)
+        self._keep("inputs", np.append(self.level_inputs[active], columns[1]), torch.int64)
+        self._keep("amounts", columns[2:])
+        table = as_table(readings) if is_measured else torch.zeros(0, 6)
+        self.register_buffer("table", table.to(self.offsets.device))
+
+    def updated(self, description: Description, is_state: np.ndarray) -> Readings:
+        pairs = zip(self.readings, self.fixed, strict=True)
+        old = self.readings if self.is_measured else tuple(one if fixed else Reading() for one, fixed in pairs)
+        return sparse_readings(old, description, is_state, self.fixed, self.size)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if (table := state_dict.get(f"{prefix}table")) is not None:
+            self.use(from_table(table, self.layout.width) if len(table) else self.plain, len(table) > 0)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def encode(self, observations: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The (rows, K) positions and values of a batch's active inputs."""
+        rows = self.layout.rows(observations, self.origin)
+        if not math.isfinite(rows.sum()):
+            self.layout.check(rows)
+        (size, width), room = rows.shape, rows.shape[1] + self.amount_arrays[-1] + 1
+        out = np.empty(width, np.int32), np.empty(size * room, np.int64), np.empty(size * room, np.float32)
+        most = _active_inputs(
+            rows.ravel(), size, width, self.levels.bounds, self.level_inputs, self.amount_arrays, room, out
         )
-        if not layout.shape == reading.shape == (3, rows.shape[1]):
-            raise InputError(f"An observation has {rows.shape[1]} numbers, and the network takes {self.width}.")
-        out = np.empty(rows.size + 1, np.int64), np.empty(rows.size + 1, np.float32)
-        tables = np.asarray(layout, np.int64).ravel(), np.asarray(reading, np.float32).ravel()
-        most = _encode(rows.ravel(), len(rows), rows.shape[1], *tables, self.spare, out)
-        return out[0][: len(rows) * most].reshape(-1, most), out[1][: len(rows) * most].reshape(-1, most)
+        return out[1][: size * most].reshape(-1, most), out[2][: size * most].reshape(-1, most)
 
     def forward(self, observations: Any) -> SparseInput:
-        """The same in torch, with a column for every coordinate."""
-        x = torch.cat([part.reshape(part.shape[0], -1).float() for part in parts(observations)], 1)
-        if not torch.jit.is_tracing() and x.shape[1] != self.width:
-            raise InputError(f"An observation has {x.shape[1]} numbers, and the network takes {self.width}.")
-        first, count, lowest = self.layout[0], self.layout[1], self.layout[2]
-        is_code = (self.reading[0] > 0) & (x == x.floor()) & (x.abs() < 2**24)
-        whole = torch.where(is_code, x, 0.0).long()
-        listed = (whole >= lowest) & (whole < lowest + count)
-        # The offset is a multiple of SPARE. It keeps the sum positive, on which every runtime's remainder agrees.
-        spare = self.spare + (whole + 31 * torch.arange(self.width, device=x.device) + SPARE * 2**24) % SPARE
-        positions = torch.where(is_code, torch.where(listed, first + whole - lowest, spare), first)
-        values = torch.where(is_code, (listed | (whole != 0)).float(), (x - self.reading[1]) * self.reading[2])
-        return SparseInput(positions, values)
-
-
-class MeanImages(nn.Module):
-    """Takes the background out of each image, so that a CNN's gradients are about what differs between observations."""
-
-    GAIN = 8  # What is left is faint: about a tenth of the range of a pixel.
-
-    def __init__(self, space: spaces.Space) -> None:
-        super().__init__()
-        named = parts_of(space)
-        self.image_keys = [key for key, part in named.items() if is_image_space(part)]
-        if not self.image_keys:
-            raise InputError('`input_code="centred"` is for images, and these observations hold none. Use "none".')
-        for number, key in enumerate(self.image_keys):
-            self.register_buffer(f"mean_{number}", torch.full(named[key].shape or (), -1.0))
-
-    def is_measured(self) -> bool:
-        return bool(next(self.buffers()).min() >= 0)
-
-    def measure(self, sample: Any) -> None:
-        for key, mean in zip(self.image_keys, self.buffers(), strict=True):
-            mean.copy_(torch.as_tensor((sample if key is None else sample[key]).mean(0)))
-
-    def forward(self, observations: Any) -> Any:
-        named = observations if isinstance(observations, dict) else {None: observations}
-        pairs = zip(self.image_keys, self.buffers(), strict=True)
-        named = named | {key: (named[key] - mean).mul_(self.GAIN) for key, mean in pairs}
-        return named.get(None, named)
+        """The same in torch, with a column for every input that is in use."""
+        parts = [self.layout.part(observations, name) for name in self.layout.names]
+        x = torch.cat([part.flatten(1).float() if part.ndim > 1 else part[:, None].float() for part in parts], 1)
+        if not is_exporting() and (x.shape[1] != self.layout.width or not x.isfinite().all()):
+            self.layout.check(x.numpy(force=True))
+        levels, amounts = x.index_select(1, self.owners).split([len(self.lower), self.amounts.shape[1]], 1)
+        values = [((levels > self.lower) & (levels <= self.upper)).float()]
+        values.append(((amounts - self.amounts[0]) * self.amounts[1]).clamp(-LIMIT, LIMIT))
+        return SparseInput(self.inputs, torch.cat(values, 1))

@@ -15,7 +15,7 @@ def is_exporting() -> bool:
 
 
 class SparseInput(NamedTuple):
-    """A batch of mostly zero vectors, as the (batch, K) positions and values of their other entries."""
+    """A batch of mostly zero vectors, as some entries' (batch, K) values and their (batch, K) or (K,) positions."""
 
     positions: Tensor
     values: Tensor
@@ -98,7 +98,9 @@ class EnsembleMLP(nn.Module):
         """The outputs, (batch, T * output units). `trace` collects each layer's input and its output."""
         hidden = inputs
         for layer, (weight, bias) in enumerate(self.effective(noise)):
-            if isinstance(hidden, SparseInput) and is_exporting():
+            if isinstance(hidden, SparseInput) and hidden.positions.ndim == 1:
+                output = hidden.values @ weight.index_select(0, hidden.positions)
+            elif isinstance(hidden, SparseInput) and is_exporting():
                 output = (weight[hidden.positions] * hidden.values[..., None]).sum(1)
             elif isinstance(hidden, SparseInput):
                 output = nn.functional.embedding_bag(

@@ -1,7 +1,9 @@
 """SB3's Q network with a choice of head, and Q-values of shape (members, batch, actions)."""
 
+import contextlib
 import dataclasses
 import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,14 @@ from torch import Tensor, nn
 
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.common.memory import require_memory
-from sb3_lmc.networks.cnn import nature_features, plain_layers
-from sb3_lmc.networks.encoder import TYPICAL_ACTIVE, InputCode, MeanImages
+from sb3_lmc.networks.cnn import MeanImages, nature_features, plain_layers
+from sb3_lmc.networks.edits import overridden
+from sb3_lmc.networks.encoder import TYPICAL_ACTIVE, DenseEncoder, Encoder, SparseEncoder, as_table, from_table
 from sb3_lmc.networks.ensemble import EnsembleMLP, is_exporting
+from sb3_lmc.networks.readings import Readings, convert_inputs
+from sb3_lmc.networks.stored_weights import current_head
 from sb3_lmc.networks.tiles import TileCode
+from sb3_lmc.networks.value_scale import ValueScale, convert_outputs
 
 MAX_WEIGHTS = 500_000_000
 SMALLER = "Use fewer chains or heads, or a smaller `net_arch`"
@@ -46,9 +52,9 @@ class Head:
     tiles: bool = False
     frozen_features: bool = False
     layer_norm: bool = False
-    codes: bool = False  # an `InputCode` reads the observation, in place of the features extractor
+    codes: bool = False  # a `SparseEncoder` reads the observation, in place of the features extractor
+    inputs: int | None = None  # that encoder's size, if not the one that suits the space
     centred: bool = False  # `MeanImages` comes before the features extractor
-    reward_units: bool = False  # the weights come with the units that `RewardUnits` learns Q in
 
 
 _PLAIN = Head()
@@ -90,10 +96,14 @@ class QNetwork(sb3.QNetwork):
     :param activation_fn: Their activation.
     :param normalize_images: Whether to divide images by 255.
     :param head: The fields of `Head`.
+    :ivar encoder: Turns observations into the first layer's inputs. None if the extractor does more than flatten them.
+    :ivar scale: Turns the last layer's outputs into the env's units.
+    :ivar advantage: The weight of the advantage learning that trains it, whose wider gaps `forward` narrows again.
     :ivar in_bfloat16: Whether the features extractor computes in bfloat16. The learner sets it for its updates.
     """
 
-    in_bfloat16 = _has_pixels = False  # for a network that was pickled whole
+    in_bfloat16 = _has_pixels = False
+    scale, advantage = ValueScale(), 0.0
 
     def __init__(
         self,
@@ -106,25 +116,36 @@ class QNetwork(sb3.QNetwork):
         normalize_images: bool = True,
         head: dict[str, Any] | None = None,
     ) -> None:
-        self.head = Head(**(head or {}))
+        self.head = Head(**current_head(head or {}, observation_space))
         arguments = (observation_space, action_space, features_extractor, features_dim)
         if self.head == Head():
             check_size(1, [features_dim, *([64, 64] if net_arch is None else net_arch), int(action_space.n)])
         super().__init__(*arguments, net_arch if self.head == Head() else [], activation_fn, normalize_images)
         self.net_arch = [64, 64] if net_arch is None else net_arch
-        self.code: Any = (
-            self._make_code() if self.head.tiles else InputCode(observation_space) if self.head.codes else None
-        )
+        self.code: Any = self._make_code() if self.head.tiles else None
+        self.encoder: Any = None
+        if self.head.codes:
+            self.encoder = SparseEncoder(observation_space, self.head.inputs)
+        elif self.code is None and only_flattens(features_extractor):
+            self.encoder = DenseEncoder(observation_space, normalize_images)
         if self.head.centred:
             self.centre = MeanImages(observation_space)
         self.prior: QNetwork | None = None
         self.in_bfloat16, self._has_pixels = False, is_image_space(observation_space)
         if self.head != Head():
             self.q_net = self._make_ensemble()  # type: ignore[assignment]
-        if self.head.reward_units:
-            self.register_buffer("reward_units", torch.tensor([0.0, 0.0, 1.0], dtype=torch.float64))
         if self.head.frozen_features:
             self.features_extractor.requires_grad_(False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "encoder" not in (*state, *self._modules):  # pickled whole in format 1
+            self.encoder = None
+
+    @property
+    def n_inputs(self) -> int:
+        """How many inputs the first layer has."""
+        return self.encoder.size if self.head.codes else self.features_dim if self.code is None else self.code.size
 
     def _make_code(self) -> TileCode:
         space = self.observation_space
@@ -151,7 +172,7 @@ class QNetwork(sb3.QNetwork):
             count, sizes = 1, [*hidden, head.members * outputs]
         else:
             count, sizes = head.members, [*hidden, outputs]
-        sizes = [self.features_dim if self.code is None else self.code.size, *sizes]
+        sizes = [self.n_inputs, *sizes]
         check_size(count, sizes)
         return EnsembleMLP(
             count,
@@ -160,7 +181,7 @@ class QNetwork(sb3.QNetwork):
             head.prior_scale,
             head.sigma,
             head.layer_norm,
-            min(self.code.width, TYPICAL_ACTIVE) if head.codes else None,
+            min(self.encoder.layout.width, TYPICAL_ACTIVE) if head.codes else None,
         )
 
     def _extract(self, obs: Any) -> Tensor:
@@ -194,7 +215,9 @@ class QNetwork(sb3.QNetwork):
         :param noise: The noisy layers' factors.
         :param trace: Collects each layer's input and output.
         """
-        inputs: Any = obs if self.head.codes else self.features(obs)
+        inputs: Any = obs if self.encoder is None else self.encoder.shifted(obs)
+        inputs = inputs if self.head.codes else self.features(inputs)
+        inputs = inputs if self.encoder is None else self.encoder(inputs)
         if isinstance(self.q_net, EnsembleMLP):
             outputs = self.q_net(inputs if self.code is None else self.code(inputs), noise, trace)
         else:
@@ -203,18 +226,159 @@ class QNetwork(sb3.QNetwork):
         if self.head.dueling:
             advantages = values[..., :-1]
             values = values[..., -1:] + advantages - advantages.mean(-1, keepdim=True)
+        values = self.scale.values(values)
         if self.prior is not None:
             values = values + self.head.prior_network_scale * self.prior(obs, members=True)
+        values = narrowed(values, self.advantage)
         return values if members else values[0] if self.head.members == 1 else values.mean(0)
+
+    def _edge(self, index: int, of: Callable[[Any], Any] = lambda weight: weight) -> list[tuple[Tensor, Tensor]]:
+        """The first or last layer's weight and bias, and then its noise's. A first weight has a row for each input.
+
+        :param of: Gives the tensor that stands for each parameter.
+        """
+        layers: Any = self.q_net
+        if not isinstance(layers, EnsembleMLP):
+            return [(of(layers[index].weight).T, of(layers[index].bias))]
+        pairs = [
+            (layers.weights, layers.biases),
+            *[(layers.weight_spreads, layers.bias_spreads)] * bool(layers.noise_size),
+        ]
+        return [(of(weights[index]), of(biases[index])) for weights, biases in pairs]
+
+    def _has_plain_edges(self) -> bool:
+        layers: Any = self.q_net
+        if type(layers) not in (EnsembleMLP, nn.Sequential):
+            return False
+        edges = [layers] if type(layers) is EnsembleMLP else [layers[0], layers[-1]]
+        if any(type(one) not in (EnsembleMLP, nn.Linear) or overridden(one, "forward") for one in edges):
+            return False
+        has_biases = type(layers) is EnsembleMLP or all(one.bias is not None for one in edges)
+        return has_biases and len(self._edge(0)[0][0]) == self.n_inputs
+
+    def can_convert(self) -> bool:
+        """Whether the first and last layers are plain and trainable, and so can follow the encoder and the scale."""
+        if overridden(self, "forward", "features", "extract_features") or not self._has_plain_edges():
+            return False
+        return all(tensor.requires_grad for index in (0, -1) for pair in self._edge(index) for tensor in pair)
+
+    def use_readings(self, readings: Readings, keeps_values: bool = True) -> bool:
+        """Give the encoder these readings, and convert the first layer to them. Return whether a weight changed."""
+        changed = keeps_values and convert_inputs(
+            self._edge(0), self.encoder.readings, readings, self.encoder.is_clipped
+        )
+        self.encoder.use(readings)
+        return changed | (self.prior is not None and self.prior.use_readings(readings, keeps_values))
+
+    def use_scale(self, scale: ValueScale, keeps_values: bool = True) -> None:
+        """Take this scale. If the present one is settled, convert the last layer to it, so that Q stays as it is."""
+        if keeps_values and self.scale.is_settled:
+            convert_outputs(self._edge(-1), self.scale, scale)
+        self.scale = scale
+        if self.prior is not None:
+            self.prior.use_scale(scale._replace(offset=0.0), keeps_values)
+
+    def _fold(self, of: Callable[[Any], Any]) -> None:
+        """Put a dense encoder and the scale into the first and last layers, which are then in the env's units."""
+        if not self._has_plain_edges():
+            return
+        if isinstance(self.encoder, DenseEncoder) and not self.encoder.is_identity:
+            convert_inputs(self._edge(0, of), self.encoder.readings, self.encoder.plain, was_clipped=False)
+        if not self.scale.is_identity():
+            convert_outputs(self._edge(-1, of), self.scale, ValueScale())
+
+    def settle(self) -> None:
+        """Take the weights as they are to give Q in the env's units. A later measurement then converts them."""
+        self.scale = self.scale._replace(is_settled=True)
+        if isinstance(self.encoder, DenseEncoder):
+            self.encoder.is_measured = True
+
+    def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
+        """The weights in the env's units, so that they pass to SB3's network. The metadata keep them as they are."""
+        state = super().state_dict(*args, destination=destination, prefix=prefix, keep_vars=keep_vars)
+        if keep_vars or is_exporting() or not hasattr(state, "_metadata"):
+            return state
+        copies: dict[Tensor, Tensor] = {}
+        self._fold(lambda weight: copies.setdefault(weight, weight.detach().clone()))
+        folded = {
+            name: (weight.detach(), copies[weight]) for name, weight in self.named_parameters() if weight in copies
+        }
+        state.update({prefix + name: pair[1] for name, pair in folded.items()})
+        exact = state._metadata[prefix[:-1]]
+        exact["scale"], exact["advantage"] = tuple(self.scale), self.advantage
+        exact["layers"] = {name: tuple(map(Tensor.clone, pair)) for name, pair in folded.items()}
+        if isinstance(self.encoder, DenseEncoder) and self.encoder.is_measured:
+            exact["table"] = as_table(self.encoder.readings)
+        return state
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        exact = {prefix + name: pair for name, pair in local_metadata.get("layers", {}).items()}
+        is_whole = all(
+            name in state_dict and torch.equal(state_dict[name].cpu(), exact[name][1].cpu()) for name in exact
+        )
+        table, is_dense = local_metadata.get("table"), isinstance(self.encoder, DenseEncoder)
+        self.advantage = local_metadata.get("advantage", self.advantage)
+        if not any(name.startswith(f"{prefix}q_net.") for name in state_dict):
+            pass
+        elif "scale" in local_metadata and is_whole and (is_dense or table is None):
+            state_dict.update({name: pair[0] for name, pair in exact.items()})
+            self.scale = ValueScale(*local_metadata["scale"])
+            if is_dense:
+                readings = self.encoder.plain if table is None else from_table(table, self.encoder.layout.width)
+                self.encoder.use(readings, is_measured=table is not None)
+        else:  # They are SB3's, or have been edited. Any layer that they leave out must be in the env's units too.
+            self._fold(lambda weight: weight)
+            self.scale = ValueScale()
+            if is_dense:
+                self.encoder.use(self.encoder.plain)
+            self.settle()
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {**super()._get_constructor_parameters(), "head": dataclasses.asdict(self.head)}
+
+
+def narrowed(values: Tensor, advantage: float, masks: Tensor | None = None) -> Tensor:
+    """Q from what advantage learning has learned, which puts each action 1 / (1 - α) times as far below the best."""
+    if not advantage:
+        return values
+    best = (values if masks is None else values.masked_fill(~masks, -torch.inf)).amax(-1, keepdim=True)
+    return best + (1 - advantage) * (values - best)
+
+
+@contextlib.contextmanager
+def as_learned(*networks: Any) -> Iterator[None]:
+    """Meanwhile these networks give what they have learned, with advantage learning's gaps as wide as they are."""
+    widened = {network: network.advantage for network in networks if getattr(network, "advantage", 0)}
+    for network in widened:
+        network.advantage = 0.0
+    try:
+        yield
+    finally:
+        for network, advantage in widened.items():
+            network.advantage = advantage
 
 
 def head_of(network: Any) -> Head:
     """Our network's head, also through a wrapper such as `torch.compile`'s. Any other network has SB3's."""
     head = getattr(network, "head", None)
     return head if isinstance(head, Head) else _PLAIN
+
+
+def scale_of(network: Any) -> ValueScale:
+    """Our network's value scale. Any other network's outputs are its values."""
+    scale = getattr(network, "scale", None)
+    return scale if isinstance(scale, ValueScale) else ValueScale()
+
+
+def as_tensors(observations: Any, network: Any, device: torch.device) -> Any:
+    """A batch on the device. A float64 part stays on the CPU if the network's encoder will cast it: MPS has none."""
+    if isinstance(observations, dict):
+        return {key: as_tensors(part, network, device) for key, part in observations.items()}
+    stays = observations.dtype == np.float64 and isinstance(getattr(network, "encoder", None), Encoder)
+    return torch.as_tensor(observations, device=None if stays else device)
 
 
 def member_values(network: Any, obs: PyTorchObs, noise: Tensor | None = None) -> Tensor:

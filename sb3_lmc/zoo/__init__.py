@@ -11,6 +11,7 @@ def register() -> None:
     This imports rl-zoo, which patches Gymnasium's `TimeLimit`. Calling it again changes nothing.
     """
     require_extra("zoo", "rl_zoo3", "requests")
-    from sb3_lmc.zoo.hooks import install
+    from sb3_lmc.zoo.hooks import install, install_in_enjoy
 
     install()
+    install_in_enjoy()

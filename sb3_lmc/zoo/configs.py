@@ -164,10 +164,25 @@ def overlay(algo: str, entry: Mapping[str, Any], overrides: Mapping[str, Any]) -
     if algo in OURS and algo.startswith("fg_"):
         # The Feel-Good weight is all that sets these names apart, so neither a preset nor a bare `-conf` loses it.
         settings["feel_good"] = entry.get("feel_good", packaged_config(algo)["default"]["feel_good"])
+    if algo == "explore_dqn":
+        if (asked := preset or settings.get("preset")) not in (None, "explore"):
+            raise InputError(f"explore_dqn is ulmcdqn with the preset explore. For the preset {asked}, use ulmcdqn.")
+        settings["preset"], overrides = "explore", {k: v for k, v in overrides.items() if k != "preset"}
     policy = {"policy": next(iter(algorithm.policy_aliases))} if algorithm.policy_aliases else {}
     if issubclass(algorithm, BaseDQN):  # An override also wins over the entry's other way to set the same thing.
         return replaced(typed(algo, policy | settings), typed(algo, overrides))
     return typed(algo, {**policy, **settings, **overrides})
+
+
+def minigrid_wrapper(algo: str, env_id: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The `env_wrapper` that a DQN agent needs on MiniGrid, if it has none: a VecEnv can't hold the mission's text."""
+    if settings.get("env_wrapper") or not issubclass(algorithm_class(algo), BaseDQN):
+        return {}
+    if not ExperimentManager.is_minigrid(env_id):
+        return {}
+    if settings.get("policy") == "MultiInputPolicy":
+        return {"env_wrapper": [{"gymnasium.wrappers.FilterObservation": {"filter_keys": ["direction", "image"]}}]}
+    return {"env_wrapper": "minigrid.wrappers.ImgObsWrapper"}
 
 
 def typed(algo: str, given: Mapping[str, Any]) -> dict[str, Any]:

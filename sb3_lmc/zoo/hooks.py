@@ -1,8 +1,11 @@
 """What we change in rl-zoo, which has no plugin mechanism: for one command, or for good by `register`."""
 
+import argparse
 import contextlib
 import functools
+import importlib
 import pprint
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -43,6 +46,7 @@ def install() -> None:
         *(
             swapped(owner, **{name: around(getattr(owner, name), hook)})
             for owner, name, hook in (
+                (ExperimentManager, "__init__", _evaluate_deterministically),
                 (ExperimentManager, "read_hyperparameters", _read_hyperparameters),
                 (TrialEvalCallback, "_on_training_end", _score_finished_trial),
                 (callbacks, "evaluate_policy", _evaluate),
@@ -67,6 +71,30 @@ def installed() -> Iterator[None]:
         uninstall()
 
 
+def _evaluate_deterministically(original: Callable[..., None], manager: Any, *args: Any, **kwargs: Any) -> None:
+    """rl-zoo samples actions on Atari and MiniGrid. Our agents would then explore, and be judged by that."""
+    original(manager, *args, **kwargs)
+    manager.deterministic_eval |= manager.algo in OURS
+
+
+def play_deterministically(args: argparse.Namespace) -> argparse.Namespace:
+    """The same for the arguments of `enjoy` and `record_video`, unless they have `--stochastic`."""
+    if args.algo in OURS and not args.stochastic:
+        args.deterministic = True
+    return args
+
+
+class _EnjoyParser(argparse.ArgumentParser):
+    def parse_args(self, *args: Any, **kwargs: Any) -> Any:
+        return play_deterministically(super().parse_args(*args, **kwargs))
+
+
+def install_in_enjoy() -> None:
+    """Until the last `uninstall`, rl-zoo's `enjoy` plays our agents' deployed policies when a script calls it."""
+    own_argparse = types.SimpleNamespace(**vars(argparse) | {"ArgumentParser": _EnjoyParser})
+    _undo.enter_context(swapped(importlib.import_module("rl_zoo3.enjoy"), argparse=own_argparse))
+
+
 def _read_hyperparameters(original: Callable[..., Any], manager: Any) -> tuple[Settings, Settings]:
     return read_entry(manager) if manager.algo in OURS else original(manager)
 
@@ -86,6 +114,7 @@ def read_entry(manager: Any) -> tuple[Settings, Settings]:
     if manager.storage and manager.study_name and manager.trial_id is not None:
         overrides = manager.load_trial(manager.storage, manager.study_name, manager.trial_id) | overrides
     settings = configs.overlay(algo, config[name], overrides)
+    settings |= configs.minigrid_wrapper(algo, env_id, settings)
     if "n_timesteps" not in settings and manager.n_timesteps <= 0:
         raise InputError(f"The entry {name!r} of {manager.config} has no `n_timesteps`. Add it, or give `-n`.")
     settings["n_timesteps"] = integer("n_timesteps", settings.get("n_timesteps", manager.n_timesteps), at_least=1)

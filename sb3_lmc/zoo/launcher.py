@@ -60,6 +60,7 @@ def _play(command: str, argv: Sequence[str]) -> int:
     from rl_zoo3 import utils
 
     from sb3_lmc.zoo.command_line import check_names, parsed_by
+    from sb3_lmc.zoo.hooks import play_deterministically
     from sb3_lmc.zoo.masks import with_masks
     from sb3_lmc.zoo.unused_flags import check_playing_flags, given_flags
 
@@ -75,7 +76,7 @@ def _play(command: str, argv: Sequence[str]) -> int:
             args.reward_log = str(free_folder(Path(args.reward_log), "enjoy", lambda f: any(f.glob("*monitor.csv"))))
             print(f"Logging the episodes in {args.reward_log}")
         parsed.append(args)
-        return args
+        return play_deterministically(args)
 
     def find_model(original: Callable[..., Any], *args: Any) -> tuple[str, str, str]:
         prefix, model, run = _find_model(original, *args)

@@ -141,7 +141,9 @@ def test_an_update_makes_about_as_many_operator_calls_as_sb3s(device):
             model.train(1, 8)
         return len(seen.calls)
 
-    assert calls(ULMCDQN, double_q=False) < 1.3 * calls(DQN, policy_kwargs={"optimizer_kwargs": {"foreach": True}})
+    unscaled = calls(ULMCDQN, double_q=False, rescale=False)
+    assert unscaled < 1.3 * calls(DQN, policy_kwargs={"optimizer_kwargs": {"foreach": True}})
+    assert calls(ULMCDQN, double_q=False) <= unscaled + 12  # the encoder's and the value scale's, in each pass
 
 
 @every_device

@@ -78,9 +78,12 @@ def test_epsilon_follows_the_steps_and_not_the_length_of_the_run():
     assert whole.exploration_rate == pytest.approx(1 - 0.95 * 0.48) == parts.exploration_rate
 
 
-def test_rescale_is_not_ignored_in_silence_under_another_optimizer():
-    with pytest.warns(UserWarning, match="ignores `rescale`"):
-        make(rescale=True, policy_kwargs={"optimizer_class": torch.optim.Adam})
+def test_another_optimizer_gets_the_same_scaling():
+    def values(factor):
+        env = TransformReward(gym.make("CartPole-v1"), lambda reward: factor * reward)
+        return make(env=env, policy_kwargs={"optimizer_class": torch.optim.Adam}).learn(220).q_values(POINTS) / factor
+
+    np.testing.assert_array_equal(values(1024), values(1))
 
 
 def test_it_learns_the_shortest_way_along_the_cliff():

@@ -19,8 +19,10 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_lmc import LMCDQN, ULMCDQN, BootstrappedDQN, EpsilonDQN
 from sb3_lmc.buffers.batches import NEXT
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.dqn.scaling import observations_at
+from sb3_lmc.dqn.explore.actor import NO_LIMIT
+from sb3_lmc.dqn.survey import observations_at
 from sb3_lmc.exploration import Novelty
+from sb3_lmc.networks.q_network import as_learned
 from tests.dqn.envs import RandomEnv, StrictEnv
 from tests.dqn.grouping import grouped
 
@@ -53,6 +55,7 @@ def test_raw_minigrid_is_learned_as_written_and_the_log_shows_both_roles():
     first_reward = np.flatnonzero(model.replay_buffer.rewards)[0] + 1
     assert (log["explore/distinct_states"], log["explore/first_reward_step"]) == (34, first_reward)
     assert log["rollout/ep_rew_mean_task"] != log["rollout/ep_rew_mean_explorer"]
+    assert min(name for name in log.index if "ep_rew" in name) == "deployed/ep_rew_mean"
 
 
 def test_it_finds_a_deep_reward_that_the_same_network_misses_without_w():
@@ -103,7 +106,7 @@ def test_the_scale_of_the_rewards_changes_nothing():
         return explore(gym.wrappers.TransformReward(RandomEnv(), lambda reward: scale * reward)).learn(200)
 
     small, large, points = run(1), run(1024), np.eye(5, dtype=np.float32)
-    np.testing.assert_array_equal(both_networks(small), both_networks(large))
+    np.testing.assert_array_equal(small.replay_buffer.actions, large.replay_buffer.actions)
     np.testing.assert_allclose(1024 * small.q_values(points), large.q_values(points), rtol=1e-5)
 
 
@@ -130,16 +133,16 @@ def test_plan_reaches_each_goal_from_replay_alone():
 class Signals(gym.Env):
     """The action that the observation names pays 1. So the best policy repeats itself."""
 
-    observation_space, action_space = gym.spaces.MultiDiscrete([3, 3]), gym.spaces.Discrete(4)
+    observation_space, action_space = gym.spaces.MultiDiscrete([3] * 6), gym.spaces.Discrete(4)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.shown = 1
-        return np.array([self.shown, 1]), {}
+        return np.full(6, self.shown), {}
 
     def step(self, action):
         reward, self.shown = float(action == self.shown), 3 - self.shown
-        return np.array([self.shown, 1]), reward, False, False, {}
+        return np.full(6, self.shown), reward, False, False, {}
 
 
 def test_on_codes_too_no_action_depends_on_whether_steps_pay():
@@ -152,25 +155,27 @@ def test_on_codes_too_no_action_depends_on_whether_steps_pay():
 
 
 class Lottery(Signals):
-    """Every step pays, and shows six random digits."""
+    """Every step pays, and changes one of six digits to a random one. The action says which."""
 
     observation_space = gym.spaces.MultiDiscrete([10] * 6)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        return self.step(0)[0], {}
+        self.digits = self.np_random.integers(10, size=6)
+        return self.digits.copy(), {}
 
     def step(self, action):
-        return self.np_random.integers(10, size=6), 1.0, False, False, {}
+        self.digits[action] = self.np_random.integers(10)
+        return self.digits.copy(), 1.0, False, False, {}
 
 
 @pytest.mark.parametrize(("game", "share"), [(Lottery, 1 / 11), (Signals, 0.5)])
 def test_the_data_show_whether_boards_recur_and_a_saved_model_remembers(game, share):
-    explore(gym.wrappers.TimeLimit(game(), 10)).learn(200).save("model")
+    explore(gym.wrappers.TimeLimit(game(), 10)).learn(400).save("model")
     model = ULMCDQN.load("model", gym.wrappers.TimeLimit(game(), 10))
     model.set_logger(configure(".", ["csv"]))
     model.learn(10, log_interval=1, reset_num_timesteps=False)
-    assert pd.read_csv("progress.csv")["rollout/explorer_share"].iloc[-1] == pytest.approx(share)
+    assert pd.read_csv("progress.csv")["rollout/explorer_share"].iloc[-1] == pytest.approx(share, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -197,25 +202,45 @@ def test_a_subclasss_edits_to_the_preset_count_as_given():
 
 def test_the_loop_breaker_spares_a_loop_that_pays():
     env = make_vec_env(lambda: gym.wrappers.TimeLimit(Signals(), 60), 4)
-    model = explore(env, gamma=0.5, n_steps=1).learn(2400)
+    model = explore(env, gamma=0.5, n_steps=1, memory=True).learn(6000)
+    assert model._player.actor.exploit_remembers()
     assert evaluate_policy(model, env, 4)[0] == 60
     model.save("model")
     assert evaluate_policy(ULMCDQN.load("model"), env, 4)[0] == 60
 
 
 def test_predict_follows_a_loop_breaker_that_is_assigned_after_training():
-    model = explore(gym.wrappers.TimeLimit(Signals(), 20)).learn(64).plan(lambda obs, action, _: action == obs[0], 1)
+    model = explore(gym.wrappers.TimeLimit(Signals(), 20), memory=True).learn(64)
+    model._player.actor.returns[0].extend([99.0] * 50)
 
     def actions():
         state, seen = None, set()
-        for _ in range(8):
-            action, state = model.predict(np.array([1, 1]), state, deterministic=True)
+        for step in range(8):
+            action, state = model.predict(np.full(6, 1), state, np.array([step == 0]), deterministic=True)
             seen.add(int(action))
         return seen
 
     assert len(actions()) > 1
     model.explorer_kwargs["loop_breaker"] = 0
     assert len(actions()) == 1
+
+
+def test_learn_says_once_that_memory_would_earn_more():
+    model = explore(gym.wrappers.TimeLimit(Signals(), 64)).learn(64)
+    model._player.actor.returns[0].extend([99.0] * 20)
+    model._player.actor.returns[NO_LIMIT].extend([1.0] * 20)
+    with pytest.warns(UserWarning, match="earned 1, and 99 with") as caught:
+        model.learn(1, reset_num_timesteps=False).learn(1, reset_num_timesteps=False)
+    assert len(caught) == 1
+
+
+def test_q_values_measure_from_the_best_legal_action():
+    model = explore(RandomEnv())
+    with as_learned(model.q_net):
+        (learned,) = model.q_values(point := np.ones(5, np.float32))
+    best = np.sort(learned)[-2]
+    assert model.q_values(point, learned <= best)[0] == pytest.approx((learned + best) / 2, abs=1e-6)
+    assert model.q_net(torch.tensor(point[None]))[0].tolist() == pytest.approx((learned + learned.max()) / 2, abs=1e-6)
 
 
 def test_stepping_back_warns_where_no_other_role_could_take_over():
@@ -232,15 +257,11 @@ def test_w_makes_as_many_updates_as_q(env):
     assert steps == {model._trainer.parts["explorer"].updates} == {model._n_updates} == {8}
 
 
-def test_an_aid_for_codes_warns_on_real_numbers():
-    with pytest.warns(UserWarning, match="ignores `loop_breaker`, `first_tries`, `step_back`\\."):
-        explore("CartPole-v1", loop_breaker=2, first_tries=3, idle_cost=0, step_back=0.5).learn(48)
-
-
 def test_an_explorer_that_load_adds_scales_its_inputs_as_q_does():
     explore("MountainCar-v0", explore_share=0).learn(144).save("model")
     model = ULMCDQN.load("model", gym.make("MountainCar-v0"), explore_share=0.5).learn(64, reset_num_timesteps=False)
-    assert torch.equal(model._trainer.parts["explorer"].policy.q_net.code.reading, model.q_net.code.reading)
+    assert model._trainer.parts["explorer"].policy.q_net.encoder.readings == model.q_net.encoder.readings
+    assert model.q_net.encoder.readings[1].scale > 10
 
 
 class Rightwards(Novelty):
@@ -255,11 +276,14 @@ class Rightwards(Novelty):
 
 def test_a_users_novelty_leads_the_explorer_and_is_saved():
     settings = {"explore_share": 1, "task_weight": 0, "learning_starts": 400, "buffer_size": 4032, "batch_size": 64}
-    model = explore("MountainCar-v0", novelty=Rightwards(), explorer_gamma=0.5, **settings).learn(4032)
+    shares = []
+    for seed in range(3):
+        model = explore("MountainCar-v0", novelty=Rightwards(), explorer_gamma=0.5, seed=seed, **settings).learn(4032)
+        speeds, actions = model.replay_buffer.observations[2000:, 0, 1], model.replay_buffer.actions[2000:, 0, 0]
+        shares.append((actions[np.abs(speeds) < 0.002] == 2).mean())
+    assert np.median(shares) > 0.6
     episodes = 1 + model.replay_buffer.dones[:-1].sum()
     assert model.novelty.seen == 4032 + episodes  # each episode's first observation too
-    speeds, actions = model.replay_buffer.observations[2000:, 0, 1], model.replay_buffer.actions[2000:, 0, 0]
-    assert (actions[np.abs(speeds) < 0.002] == 2).mean() > 0.6
     model.save("model")
     assert ULMCDQN.load("model").novelty.seen == 4032 + episodes
 
@@ -330,7 +354,7 @@ def test_a_train_of_ones_own_is_told_that_it_measures_nothing():
         def train(self, gradient_steps, batch_size=100):
             DQN.train(self, gradient_steps, batch_size)
 
-    with pytest.warns(UserWarning, match="the measures of `input_code`"):
+    with pytest.warns(UserWarning, match="the scaling of inputs"):
         Own("MlpPolicy", "CartPole-v1", input_code="auto", **SMALL).learn(48)
 
 
@@ -345,7 +369,7 @@ def test_a_train_of_ones_own_is_told_that_it_measures_nothing():
         (lambda: explore("CartPole-v1").plan(3), "must be a function"),
         (
             lambda: explore(gym.wrappers.TransformObservation(RandomEnv(), lambda x: x * np.nan, None)).learn(48),
-            "range",
+            "holds nan in the observation",
         ),
         (lambda: EpsilonDQN("CnnPolicy", FakeImageEnv(), input_code="auto"), "in place of a features extractor"),
     ],

@@ -4,66 +4,27 @@ import dataclasses
 
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 
-from sb3_lmc import EpsilonDQN
-from sb3_lmc.buffers import EpisodeReplayBuffer
+from sb3_lmc import ULMCDQN, EpsilonDQN
 from sb3_lmc.buffers.selectors import LONGEST_EPISODE, BestEpisodesSelector
 from sb3_lmc.dqn import Situation
-from sb3_lmc.dqn.explore.actor import ExplorerActor
+from sb3_lmc.dqn.explore.actor import NO_LIMIT, ExplorerActor
+from sb3_lmc.dqn.explore.counting import Counter
 from sb3_lmc.dqn.explore.intrinsic_value import Explorer
 from sb3_lmc.dqn.explore.settings import ExploreSettings
-from sb3_lmc.dqn.parts import Context
-from sb3_lmc.exploration.episodic_bonus import IDLE, Marks, within_reach
+from sb3_lmc.exploration.detours import Detours
+from sb3_lmc.exploration.episodic_bonus import IDLE, EpisodicBonus, within_reach
 from sb3_lmc.exploration.observations import kinds_in
-from sb3_lmc.networks.encoder import InputCode
 from tests.dqn.envs import RandomEnv
-
-
-def dense(code, observations):
-    """The code as a dense array, on which the kernel and torch must agree."""
-    tensors = {key: torch.tensor(part) for key, part in observations.items()}
-    results = []
-    for positions, values in (code.encode(observations), code(tensors)):
-        results.append(np.zeros((len(positions), code.size), np.float32))
-        np.add.at(results[-1], (np.arange(len(positions))[:, None], np.asarray(positions)), np.asarray(values))
-    np.testing.assert_allclose(*results, atol=1e-6)
-    return results[0]
-
-
-def test_the_input_code_tells_codes_from_amounts_and_takes_late_values():
-    space = spaces.Dict(a=spaces.Discrete(3, start=-1), b=spaces.Box(0, 255, (2,), np.uint8), c=spaces.Box(0, 1, (1,)))
-    code = InputCode(space)
-    code.measure({"a": np.array([0, 1]), "b": np.uint8([[1, 0], [2, 5]]), "c": np.float32([[0.25], [0.75]])})
-    rows = dense(code, {"a": np.array([-1, 0]), "b": np.uint8([[0, 2], [200, 0]]), "c": np.float32([[0.5], [1.0]])})
-    # Three inputs for a, twelve for each number of b, one for c, and then the spare ones.
-    assert {place: rows[0, place] for place in np.flatnonzero(rows[0])} == {0: 1, 16: 1}
-    first, real, late = np.flatnonzero(rows[1])
-    assert (first, real, rows[1, real], rows[1, late]) == (1, 27, 4, 1) and late > 27
-
-
-def test_a_batch_of_listed_codes_is_encoded_as_in_torch():
-    space = spaces.Dict(a=spaces.MultiDiscrete([3, 2, 2], start=[-1, 4, 0]), b=spaces.Box(0, 3, (5,), np.uint8), seed=0)
-    samples = [space.sample() for _ in range(40)]
-    batch = {key: np.array([sample[key] for sample in samples]) for key in space}
-    assert dense(InputCode(space), batch).sum(1).tolist() == (3 + np.count_nonzero(batch["b"], 1)).tolist()
-
-
-def test_floats_count_as_codes_until_a_fraction_appears():
-    env = RandomEnv(one_hot=True)
-    model = EpsilonDQN("MlpPolicy", env, input_code="auto", learning_starts=0, seed=0).learn(20)
-    assert model.q_net.code.reading[0].all()
-    env.one_hot, model._trainer.parts["inputs"].next_measure = False, -1
-    assert not model.learn(8).q_net_target.code.reading[0].any()
 
 
 def marks_of(steps, bonus=0.0, reach=()):
     """Each step is (starts its episode, observation, action, next observation)."""
-    marks = Marks(3)
+    marks = EpisodicBonus(3)
     marks.reach = np.array(reach, int)
     starts, now, actions, then = zip(*steps, strict=True)
-    return marks.mark([0] * len(steps), starts, np.array(now), np.array(then), actions, bonus)
+    return marks.bonuses([0] * len(steps), starts, np.array(now), np.array(then), actions, bonus)
 
 
 def test_marks_by_hand():
@@ -104,7 +65,7 @@ def test_an_endless_episode_starts_afresh_in_each_part():
     length = LONGEST_EPISODE + 1
     marks = marks_of([(step == 0, [step % 2], 0, [1 - step % 2]) for step in range(length)])
     assert np.flatnonzero(marks).tolist() == [0, LONGEST_EPISODE]
-    selector, actor = BestEpisodesSelector(length, 1, share=1), ExplorerActor(Fixed((0, 0), ExploreSettings()))
+    selector, actor = BestEpisodesSelector(length, 1, share=1), actor_of()
     situation, drawn = Situation(np.ones((1, 2)), None, 2, None, 0.0, np.random.default_rng(0)), {}
     for step in range(length):
         (memory,) = actor.recall(situation, [step == 0])
@@ -115,53 +76,96 @@ def test_an_endless_episode_starts_afresh_in_each_part():
     assert np.flatnonzero(selector.returns == 1).tolist() == list(range(401, 501))
 
 
-@pytest.mark.parametrize(
-    ("rewards", "lifted"), [((0, 0, 1), False), ((-1, -1, 0), False), ((1, 1, 0), True), ((-1, -2, 0), True)]
-)
-def test_the_loop_breaker_has_no_limit_only_where_steps_pay_on_the_way(rewards, lifted):
-    actor = ExplorerActor(Fixed((0, 0), ExploreSettings()))
-    situation = Situation(np.ones((1, 2)), None, 2, None, 0.0, np.random.default_rng(0))
-    actor.recall(situation, [True])
-    for reward, done in zip(rewards, (False, False, True), strict=True):
-        actor.observe(np.array([reward]), np.array([done]))
-    assert (max(actor.begin_episode(situation)["slack"] for _ in range(50)) > 16) == lifted
-    assert (actor.best_slack() > 16) == lifted
+def play(actor, rewards, **memory):
+    """An episode with these rewards, and with these entries in its memory. Return that."""
+    situation = Situation(np.ones((1, 2)), None, 2, None, 0.0, np.random.default_rng(len(actor.returns[0])))
+    (own,) = actor.recall(situation, [True])
+    own.update(memory)
+    for step, reward in enumerate(rewards, 1):
+        actor.observe(np.array([reward]), np.array([step == len(rewards)]))
+    return own
 
 
 @pytest.mark.parametrize(
-    ("settings", "ever_new", "games", "share"),
+    ("settings", "unrepeated", "games", "share"),
     [
-        ({}, True, [(1, 0), (1, 0), (0, 0)] * 4, 1 / 11),  # The odds go from 1 : 1 to 0.1 : 1.
-        ({"explore_share": 0.8, "step_back": 0.5}, True, [(1, 0)] * 6, 2 / 3),
-        ({}, True, [(1, 0)] * 5, 0.5),
-        ({}, True, [(1, 0), (0, 0)] * 8, 0.5),
-        ({}, True, [(0, 1)] * 8, 0.5),
-        ({}, False, [(1, 0)] * 8, 0.5),
-        ({"step_back": 0}, True, [(1, 0)] * 8, 0.5),
-        ({"explore_share": 1}, True, [(1, 0)] * 8, 1),
+        ({}, 1, [(1, 0), (1, 0), (0, 0)] * 4, 1 / 11),  # The odds go from 1 : 1 to 0.1 : 1.
+        ({"explore_share": 0.8, "step_back": 0.5}, 1, [(1, 0)] * 6, 2 / 3),
+        ({}, 1, [(1, 0)], 0.41 / 0.91),  # One game counts as a tenth of the games, which is a fifth of enough.
+        ({}, 1, [(0, 1)] * 8, 0.5),
+        ({}, 0, [(1, 0)] * 8, 0.5),
+        ({"step_back": 0}, 1, [(1, 0)] * 8, 0.5),
+        ({"explore_share": 1}, 1, [(1, 0)] * 8, 1),
     ],
 )
-def test_the_explorer_steps_back_only_where_it_scores_on_boards_that_seldom_recur(settings, ever_new, games, share):
-    settings = ExploreSettings(**{"explore_share": 0.5, "step_back": 0.9} | settings)
-    actor = ExplorerActor(Fixed((0, 0), settings, ever_new=ever_new))
-    situation = Situation(np.ones((1, 2)), None, 2, None, 0.0, np.random.default_rng(0))
+def test_the_explorer_steps_back_as_far_as_it_scores_on_boards_that_seldom_recur(settings, unrepeated, games, share):
+    actor = actor_of(unrepeated=unrepeated, **{"explore_share": 0.5, "step_back": 0.9} | settings)
     for rewards in games:
-        actor.recall(situation, [True])[0]["explores"] = True
-        for reward, done in zip(rewards, (False, True), strict=True):
-            actor.observe(np.array([reward]), np.array([done]))
-    episodes = [actor.begin_episode(situation) for _ in range(1000)]
+        play(actor, rewards, explores=True)
+    situation = Situation(np.ones((1, 2)), None, 2, None, 0.0, np.random.default_rng(0))
     assert actor.statistics()["rollout/explorer_share"] == pytest.approx(share)
-    assert np.mean([episode["explores"] for episode in episodes]) == pytest.approx(share, abs=0.04)
-    slacks = {actor.best_slack(), *(episode["slack"] for episode in episodes)}
-    assert (slacks == {3}) == (share < settings.explore_share)
+    assert np.mean([actor.begin_episode(situation)["explores"] for _ in range(1000)]) == pytest.approx(share, abs=0.04)
 
 
-@pytest.mark.parametrize(("lead", "slack"), [(0.04, 0), (0.06, 16)])
-def test_slack_is_deployed_only_with_a_lead_of_a_standard_error(lead, slack):
-    actor = ExplorerActor(Fixed((0, 0), ExploreSettings()))
+@pytest.mark.parametrize(("lead", "repeats"), [(0.04, 0), (0.06, 16)])
+def test_repeats_are_allowed_only_with_a_lead_of_a_standard_error(lead, repeats):
+    actor = actor_of()
     for key, mean in {0: 0.5, 16: 0.5 + lead}.items():
         actor.returns[key].extend([mean - 0.2, mean + 0.2] * 8)  # 0.2 / sqrt(16) = 0.05
-    assert actor.best_slack() == slack
+    assert actor.best_repeats() == repeats
+
+
+def test_the_deployed_policy_gets_its_share_of_the_steps_and_has_no_epsilon():
+    actor = actor_of(loop_breaker=0.5)
+    episodes = [play(actor, [0.0] * 10) for _ in range(100)]
+    assert sum(one["slack"] == NO_LIMIT for one in episodes) == pytest.approx(8, abs=1)
+    situation = Situation(np.ones((2, 2)), Fixed((0, 1, 0)), 3, None, 1.0, np.random.default_rng(0))
+    memories = [{"explores": False, "slack": slack, "tries": {}} for slack in (NO_LIMIT, 16)]
+    actions = np.array([actor.explore(situation, memories) for _ in range(30)])
+    assert [set(column) for column in actions.T] == [{1}, {0, 1, 2}]
+
+
+@pytest.mark.parametrize(("own", "advised"), [([0, 0, 0, 1, 0], True), ([1, 0, 1, 1, 1], False), ([0, 0], False)])
+def test_memory_is_advised_only_where_it_clearly_earns_more(own, advised):
+    actor = actor_of(loop_breaker=0.5)
+    actor.returns[0].extend([0.9, 1.0] * 5)
+    actor.returns[NO_LIMIT].extend(own)
+    assert actor.statistics()["deployed/ep_rew_mean"] == np.mean(own)
+    assert ("`memory=True`" in (actor.advice() or "")) == advised
+
+
+def test_a_step_is_a_detour_if_the_episode_soon_comes_back_and_chooses_otherwise():
+    # Two bumps into a wall and a turn there and back, then a way on. A state that recurs late is no sign of one.
+    steps = [("a", 0), ("a", 0), ("a", 1), ("b", 2), ("a", 3), *[(str(k), 0) for k in range(8)], ("a", 0), ("a", 1)]
+    states, actions = zip(*steps, strict=True)
+    detours, starts = Detours(20), [True, *[False] * 13, True]
+    for piece in (slice(0, 2), slice(2, 15)):
+        slots = list(range(15))[piece]
+        detours.take_in(slots, [0] * len(slots), starts[piece], list(map(hash, states[piece])), actions[piece])
+        detours.load_state_dict(detours.state_dict())
+    assert np.flatnonzero(detours.flags).tolist() == [0, 1, 2]
+
+
+def test_an_episodes_quality_runs_from_the_mean_score_to_halfway_to_the_highest():
+    selector = BestEpisodesSelector(capacity=6, n_envs=1, share=1)
+    for slot, reward in enumerate([-12, -13, -11, -1, -8]):
+        selector.stored(slot, np.array([reward], float), np.array([True]))
+    assert selector.quality(np.arange(6)).tolist() == [0, 0, 0, 1, 0.25, 0]
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+def test_a_margin_parts_an_action_from_its_best_rival(backend):
+    class Imitating(EpsilonDQN):
+        def _prepare(self, batches):
+            batches.margins = 3.0 * (batches.actions == 0)
+
+    plain = {"net_arch": [], "loss": "mse", "learning_rate": 0.02, "backend": backend, "seed": 0}
+    model = Imitating("MlpPolicy", RandomEnv(spaces.Discrete(1)), **plain)
+    for action, reward in enumerate([0.0, 0.0, -4.0]):
+        model.replay_buffer.add(0, 0, action, reward, True, [{}])
+    model.train(700, 256)
+    # a² + b² + (b + 3 - a)² is least at a = 1, b = -1.
+    assert model.q_values(0)[0] == pytest.approx([1, -1, -4], abs=0.1)
 
 
 def test_within_reach_is_what_a_rare_action_changes_locally():
@@ -206,12 +210,13 @@ def test_a_new_best_episode_is_drawn_after_16_updates_however_they_are_grouped(t
 
 
 def test_ws_target_is_the_bonus_of_the_moment_and_goes_on_past_a_termination():
-    buffer = EpisodeReplayBuffer(9, spaces.Discrete(4), spaces.Discrete(2))
+    env = RandomEnv(spaces.Discrete(4))
+    model = ULMCDQN("MlpPolicy", env, preset="explore", explorer_kwargs={"explorer_gamma": 0.9}, seed=0)
+    buffer, explorer = model.replay_buffer, model._trainer.parts["explorer"]
     for now, then, ends in ((0, 1, False), (1, 1, False), (1, 2, True)):
         buffer.add(now, then, 0, 1e6, ends, [{}])
-    explorer = Explorer(ExploreSettings(explorer_gamma=0.9), None, 2, seed=0)
-    explorer.transform(buffer.draw(1, 1), Context(buffer, None, None, None, None))
-    explorer.mean_future = 2.0
+    model.train(1, 1)
+    explorer.mean_future, explorer.mean_bonus, explorer.updates = 2.0, 0.0, 0
     batches = explorer.bonus_batch(np.array([[0, 2]]), buffer)
     # The counts are 2 and 1, so the mean bonus is 0.75.
     assert batches.returns[0] == pytest.approx([0.1 * 0.5 / 0.75, 0.1 / 0.75 + 0.9 * 2])
@@ -220,29 +225,26 @@ def test_ws_target_is_the_bonus_of_the_moment_and_goes_on_past_a_termination():
 
 @dataclasses.dataclass
 class Fixed:
-    """A learner with the same values everywhere, and a guide whose W it is."""
+    """A learner with the same values everywhere."""
 
     row: tuple
-    settings: ExploreSettings = None
-    wanted: int = 0
-    ever_new: bool = False
-    aliased = True
 
     def values(self, observations):
         return np.tile(np.array(self.row, float), (len(observations), 1, 1))
 
-    def learner(self, compiled):
-        return self
 
-    def task_weight(self):
-        return self.settings.task_weight
-
-    def trials(self, observations):
-        return self.wanted, np.zeros(len(observations), np.uint64)
+def actor_of(intrinsic=(0, 0), unrepeated=0, **settings):
+    """An actor on categorical observations, whose intrinsic values are the same everywhere."""
+    settings = ExploreSettings(**settings)
+    explorer = Explorer(settings, Counter(settings, len(intrinsic), seed=0))
+    explorer.counter.categorical, explorer.counter.unrepeated = 1.0, unrepeated
+    explorer.learner = lambda compiled: Fixed(intrinsic)
+    return ExplorerActor(explorer)
 
 
 def test_the_explorer_tries_each_action_in_a_context_before_it_trusts_w():
-    actor = ExplorerActor(Fixed((4, 0, 3), ExploreSettings(task_weight=0), wanted=2))
+    actor = actor_of((4, 0, 3), task_weight=0, first_tries=2)
+    actor.explorer.counter.episodic.reach = np.array([0])
     situation = Situation(np.ones((1, 2)), Fixed((0, 1, 0)), 3, None, 0.0, np.random.default_rng(0), training=True)
     assert actor.explore(situation, [{"explores": True, "slack": 0}]) == 0
     assert actor.explore(situation, [{"explores": False, "slack": 0}]) == 1  # The other role's tries count too.
@@ -250,7 +252,7 @@ def test_the_explorer_tries_each_action_in_a_context_before_it_trusts_w():
 
 
 def test_the_two_roles_and_the_loop_breaker():
-    actor = ExplorerActor(Fixed((4, 0, 3.6), ExploreSettings(loop_breaker=0.5)))
+    actor = actor_of((4, 0, 3.6), loop_breaker=0.5, memory=True)
     situation = Situation(np.ones((2, 2)), Fixed((0, 1, 0.6)), 3, None, 0.0, np.random.default_rng(0))
     memories = [{"explores": explores, "slack": 0, "tries": {}} for explores in (True, False)]
     assert actor.scores(situation, memories) == pytest.approx(np.array([[1, 0.3, 1.08], [0, 1, 0.6]]))
@@ -263,24 +265,26 @@ def test_the_two_roles_and_the_loop_breaker():
 
 
 def test_an_illegal_action_neither_wins_nor_widens_the_loop_breakers_spread():
-    actor, state, actions = ExplorerActor(Fixed((), ExploreSettings(loop_breaker=0.4))), None, []
+    actor, state, actions = actor_of(loop_breaker=0.4, memory=True), None, []
     masks = np.array([[False, True, False, True]])
     situation = Situation(np.ones((1, 2)), Fixed((50, 0, -50, 1)), 4, masks, 0.0, np.random.default_rng(0))
-    for _ in range(4):
-        action, state = actor.predict(situation, 1, state, None, deterministic=True)
+    for step in range(4):
+        action, state = actor.predict(situation, 1, state, [step == 0], deterministic=True)
         actions.append(action.item())
     assert actions == [3, 3, 3, 1]
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])
-def test_advantage_learning_widens_the_gaps_and_reward_units_leave_q_as_it_is(backend):
+def test_advantage_learning_and_the_value_scale_leave_q_in_the_envs_units(backend):
     def values(**settings):
         plain = {"net_arch": [], "gamma": 0.5, "loss": "mse", "target_update_gradient_steps": 20, "learning_rate": 0.03}
         model = EpsilonDQN("MlpPolicy", RandomEnv(spaces.Discrete(1)), backend=backend, seed=0, **plain | settings)
         for action in [0] * 18 + [1, 2]:  # Action 1 ends the episode, and action 2 costs double.
             model.replay_buffer.add(0, 0, action, -2.0 if action == 2 else -1.0, action == 1, [{}])
         model.train(500, 64)
-        return model.q_values(0)[0]
+        return model.q_values(0)[0], model._acting_learner().values(np.zeros(1, int))[0, 0]
 
-    assert values(normalize_rewards=True) == pytest.approx([-1.5, -1, -2.5], abs=0.05)
-    assert values(advantage_learning=0.5) == pytest.approx([-2, -1, -4], abs=0.1)
+    assert values(normalize_rewards=True)[0] == pytest.approx([-1.5, -1, -2.5], abs=0.05)
+    shown, learned = values(advantage_learning=0.5)
+    assert shown == pytest.approx([-1.5, -1, -2.5], abs=0.05)
+    assert learned == pytest.approx([-2, -1, -4], abs=0.1)

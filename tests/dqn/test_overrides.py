@@ -387,7 +387,7 @@ def test_wrappers_outside_vec_normalize():
         ({"preset": "paper", "exploration_fraction": 0.5}, "ignores `exploration_fraction`"),
         ({"prior_rate": 1e-6}, "ignores `prior_rate`"),
         ({"preset": "deep", "n_chains": 1, "n_steps": 2}, "sums 6 rewards, and ignores `n_steps`"),
-        ({"rescale": True, "bias_factor": 0}, "ignores `rescale`"),
+        ({"rescale": True, "prior_scale": 1}, "ignores `rescale`"),
         ({"solve_cycles": True}, "ignores `solve_cycles`"),
         ({"preset": "deep", "n_chains": 1, "eps": 0.1}, "ignores `eps`"),
         ({"net_arch": [3], "policy_kwargs": {"net_arch": [4]}}, "ignores `net_arch`"),

@@ -103,6 +103,9 @@ def test_predict_carries_the_step():
         assert model.predict(1)[0].shape == ()
     with pytest.warns(UserWarning, match="depends on the step"):
         model.predict(1)
+    with pytest.raises(InputError, match=r"state = None .*\n.*action, state = model.predict"):
+        model.predict(1, deterministic=True)
+    assert model.predict(1, episode_start=True, deterministic=True)[1][0].tolist() == [1]
 
 
 def test_a_loaded_model_decodes_without_an_env_and_keeps_its_generator():

@@ -62,7 +62,7 @@ def test_frames_ignore_speckles_and_see_a_moved_block():
     [
         (RNG.integers(11, size=(200, 3, 7, 7), dtype=np.uint8), "exact"),
         (np.eye(400, dtype=np.float32), "exact"),
-        (np.arange(200), "exact"),
+        (np.arange(200).repeat(3), "exact"),
         (RNG.integers(11, size=(36, 3, 20, 20), dtype=np.uint8), "exact"),
         (RNG.integers(99, size=(50, 2)).repeat(4, 0), "exact"),
         (RNG.normal(size=(200, 4)), "cells"),
@@ -74,4 +74,5 @@ def test_frames_ignore_speckles_and_see_a_moved_block():
 def test_the_kind_of_count_follows_the_data(sample, name):
     measure = AutomaticCounts()
     measure.calibrate(sample)
-    assert measure.name == name
+    key = measure.key
+    assert name == ("cells" if len(key.reals) else "exact" if all(key.images.values()) else "frames")

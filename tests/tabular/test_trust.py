@@ -273,3 +273,9 @@ def test_an_attribute_named_horizon_is_not_taken_on_trust(simulate, monkeypatch)
     with pytest.raises(InputError, match="went on past 1 steps"):
         BPIUCRL("TabularPolicy", env, simulate=simulate, **FAST).learn(10)
     assert BPIUCRL("TabularPolicy", env, horizon=1, simulate=simulate, **FAST).learn(10).episodes == 10
+
+
+def test_our_own_subclass_of_an_env_is_simulated():
+    env = gym.make("sb3_lmc/ShuffledChain-v0", n=4, mapping_seed=1)
+    agent = BPIUCRL("TabularPolicy", env, epsilon=1, simulate=True, **FAST).learn(10**12, log_interval=None)
+    assert agent.certificate.certified and env.unwrapped.mdp.evaluate(agent.policy.table) >= 9

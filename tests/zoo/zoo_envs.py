@@ -48,3 +48,41 @@ class Fussy(gym.Env):
 
 
 gym.register("Fussy-v0", Fussy)
+
+
+class Tape(gym.Env):
+    """Each episode shows the same views of a grid, whatever is done. `PLAYED` gets the actions of each that ends.
+
+    rl-zoo samples its actions on an env with "minigrid" in its entry point, so `minigrid_tape` makes it.
+    """
+
+    metadata = Fussy.metadata
+    observation_space = gym.spaces.Box(0, 3, (2, 2), np.int64)
+    action_space = gym.spaces.Discrete(4)
+    views = np.random.default_rng(0).integers(0, 4, (4, 2, 2))[np.arange(13) % 4]
+    masks = np.arange(4) != np.arange(13)[:, None] % 3
+
+    def __init__(self, masked=False, render_mode=None):
+        self.render_mode = render_mode
+        if masked:
+            self.action_masks = lambda: self.masks[len(self.actions)]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.actions = []
+        return self.views[0], {}
+
+    def step(self, action):
+        reward = (action + len(self.actions)) % 4 / 40  # No two actions are worth the same.
+        self.actions.append(int(action))
+        if ends := len(self.actions) == 12:
+            PLAYED.append(self.actions)
+        return self.views[len(self.actions)], reward, ends, False, {}
+
+    def render(self):
+        return np.zeros((16, 16, 3), np.uint8)
+
+
+PLAYED = []
+minigrid_tape = Tape
+gym.register("Tape-v0", f"{__name__}:minigrid_tape")

@@ -1,164 +1,194 @@
 """The explore preset's actor: each episode is the explorer's or the task's, and neither repeats itself for ever."""
 
 import math
+import warnings
 from collections import deque
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from sb3_lmc.buffers.selectors import LONGEST_EPISODE
 from sb3_lmc.dqn.actors import Actor, Memory, Situation
-from sb3_lmc.dqn.explore.settings import ExploreSettings
-from sb3_lmc.dqn.learners import CompiledLearner, Learner
+from sb3_lmc.dqn.explore.intrinsic_value import Explorer
+from sb3_lmc.dqn.learners import CompiledLearner
 from sb3_lmc.exploration.observations import hashes
 
-# How often an action may be tried from one observation before it is held against it. A door wants none, and a large
-# empty room many: there the best path shows one view again and again.
-SLACKS = (0, 16)
-# Where steps pay on the way, the best policy may itself be a loop. There half of the episodes with slack have no limit.
+# How often an episode may repeat an action in one state before the loop breaker holds that against it. A door wants
+# none, and a large empty room many: there the best path shows one view again and again. With no limit, an episode of
+# the task has no ε either, and so plays the policy without memory.
+REPEATS = (0, 16)
 NO_LIMIT = 2**62
-# In a game, a board stands still for a few steps whatever is done, so a try without effect is not yet a loop.
-GAME_SLACK = 3
-_ALL_SLACKS = (*SLACKS, GAME_SLACK, NO_LIMIT)
-_FEWEST_GAMES = 10  # Fewer of the explorer's episodes count as this many, so that a lucky start shows nothing.
+_FEWEST_EPISODES = 10  # Fewer of the explorer's episodes count as this many, so that a lucky start shows nothing.
 _WINDOW = 100
+# The deployed policy may be stuck until the time limit, so its episodes get only this share of the task's steps.
+_DEPLOYED_SHARE, _DEPLOYED_WINDOW = 0.08, 20
+_FEWEST_TO_COMPARE = 4
 _PAIRS = 2**20  # (context, action) pairs share this many counts. It is a power of two.
-_MOST_VIEWS = 2**16  # An endless episode of `predict` forgets its tries after this many different observations.
+_MOST_STATES = 2**16  # An endless episode of `predict` forgets its tries after this many different states.
 
 
-class Guide(Protocol):
-    """What the actor reads of `Explorer`."""
+def _with_epsilon(situation: Situation, actions: np.ndarray, repeats: list[int], epsilon: float) -> np.ndarray:
+    if NO_LIMIT not in repeats:
+        return situation.with_epsilon(actions, epsilon)
+    return np.where(np.equal(repeats, NO_LIMIT), actions, situation.with_epsilon(actions.copy(), epsilon))
 
-    settings: ExploreSettings
-    aliased: bool
-    ever_new: bool
 
-    def task_weight(self) -> float: ...
-
-    def trials(self, observations: Any) -> tuple[int, Any]: ...
-
-    def learner(self, compiled: bool) -> Learner: ...
+def _mean_and_error(returns: list[float]) -> tuple[float, float]:
+    mean = sum(returns) / len(returns)
+    return mean, sum((earned - mean) ** 2 for earned in returns) ** 0.5 / len(returns)
 
 
 class ExplorerActor(Actor):
-    """The explorer maximises W / max|W| + `task_weight` Q / scale, and the other role Q.
+    """The explorer maximises W / max|W| + `task_weight` Q / (the size of Q), and the other role Q.
 
     The explorer first takes any action that has hardly been tried in this context: W, a network, has no reason to
     think well of one.
 
-    In both roles, an action's score loses `loop_breaker` (max score - min score) max(0, tries from here - slack).
+    In both roles the loop breaker takes from an action's score `loop_breaker` times the spread of the scores, for each
+    time beyond the allowed repeats that the episode has taken it in this state.
 
-    :ivar pays_midway: Whether steps that don't end their episode have paid anything but one constant cost.
+    :ivar returns: The latest: of the explorer, and of the other role under each number of allowed repeats.
+    :ivar paid: For each of the explorer's latest episodes, whether a step that didn't end it paid.
+    :ivar owed: The steps that the policy without memory is short of its share.
     """
 
-    def __init__(self, guide: Guide) -> None:
-        self.guide, self.tried = guide, np.zeros(_PAIRS, np.uint8)
-        # The latest returns: of the explorer, and of the other role under each slack.
-        self.returns: dict[Any, deque[float]] = {key: deque(maxlen=_WINDOW) for key in ("explorer", *_ALL_SLACKS)}
-        self.pays_midway = False
-        self.step_reward: float | None = None
+    def __init__(self, explorer: Explorer) -> None:
+        self.explorer, self.tried = explorer, np.zeros(_PAIRS, np.uint8)
+        self.returns: dict[Any, deque[float]] = {key: deque(maxlen=_WINDOW) for key in ("explorer", *REPEATS, NO_LIMIT)}
+        self.paid: deque[bool] = deque(maxlen=_WINDOW)
+        self.owed = 0.0
 
-    def steps_back(self) -> bool:
-        """Whether this is a game whose boards seldom recur, and in which most of the explorer's own episodes score.
-
-        Counts can't tell such boards apart and rewards are not rare, so Q learns more from episodes of its own.
-        """
-        settings, returns = self.guide.settings, self.returns["explorer"]
-        may = settings.step_back > 0 and 0 < settings.explore_share < 1 and self.guide.ever_new and self.pays_midway
-        return may and 2 * sum(earned > 0 for earned in returns) > max(len(returns), _FEWEST_GAMES)
+    def _density(self) -> float:
+        """From 0 to 1: how far rewards are frequent and states seldom recur, so that counts have little to add."""
+        paid = sum(self.paid) / max(len(self.paid), _FEWEST_EPISODES)
+        return min(2 * paid, 1) * self.explorer.counter.unrepeated * self.explorer.counter.categorical
 
     def share(self) -> float:
         """The chance that an episode is the explorer's."""
-        settings = self.guide.settings
-        given_up = settings.step_back * settings.explore_share * self.steps_back()
+        settings = self.explorer.settings
+        given_up = settings.step_back * settings.explore_share * self._density()
         return (settings.explore_share - given_up) / (1 - given_up)
 
     def begin_episode(self, situation: Situation) -> Memory:
         role, draw = situation.rng.random(2).tolist()
-        is_reward_free = self.guide.settings.explore_share == 1 and not self.guide.settings.task_weight
-        slack = SLACKS[int(draw * len(SLACKS))]
-        if self.steps_back():
-            slack = GAME_SLACK
-        elif self.pays_midway and draw >= 0.75 and not is_reward_free:
-            slack = NO_LIMIT
-        return {"explores": role < self.share(), "slack": slack, "tries": {}, "earned": 0.0, "steps": 0}
+        explores = role < self.share()
+        choices: tuple[int, ...] = REPEATS
+        if situation.training and not explores:
+            is_best = self._weight() and self.best_repeats() == NO_LIMIT
+            choices = (NO_LIMIT,) if self.owed > 0 else (*REPEATS, NO_LIMIT) if is_best else REPEATS
+        return {
+            "explores": explores,
+            "slack": choices[int(draw * len(choices))],
+            "tries": {},
+            "earned": 0.0,
+            "steps": 0,
+            "paid": False,
+        }
 
     def scores(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
-        scores, guide = super().scores(situation, memories), self.guide
+        scores, explorer = super().scores(situation, memories), self.explorer
         if any(explores := [memory["explores"] for memory in memories]):
-            ahead = guide.learner(isinstance(situation.learner, CompiledLearner)).values(situation.observations)[:, 0]
+            ahead = explorer.learner(isinstance(situation.learner, CompiledLearner)).values(situation.observations)[
+                :, 0
+            ]
             legal = ahead if situation.masks is None else ahead * situation.masks
             ahead = ahead / (np.abs(legal).max(1, keepdims=True) + 1e-12)
-            if weight := guide.task_weight():
-                ahead += weight * (scores if guide.aliased else np.maximum(scores, 0))  # costs would hold it back
-            scores = np.where(np.array(explores)[:, None], ahead, scores)
+            if explorer.settings.task_weight:
+                ahead += explorer.task_scores(scores)
+            scores = np.where(np.array(explores)[:, None], ahead, explorer.scale.outputs(scores))
         return scores
 
-    def _break_loop(self, scores: list[float], mask: np.ndarray | None, tried: list[int], slack: int) -> int:
+    def _weight(self) -> float:
+        return self.explorer.settings.loop_breaker * self.explorer.counter.categorical
+
+    def _break_loop(self, scores: list[float], mask: np.ndarray | None, tried: list[int], repeats: int) -> int:
         """One row's best legal action, once its tries are held against each."""
         legal = list(range(len(scores))) if mask is None else np.flatnonzero(mask).tolist()
         values = [scores[action] for action in legal]
-        cost = float(self.guide.settings.loop_breaker * np.float32(max(max(values) - min(values), 1e-9)))
-        left = [scores[action] - cost * max(tried[action] - slack, 0) for action in legal]
+        # On this scale the best is exactly 1, so that rounding doesn't decide a tie, here or in an export.
+        low, spread = min(values), max(values) - min(values) or 1
+        left = [(scores[a] - low) / spread - self._weight() * max(tried[a] - repeats, 0) for a in legal]
         return legal[left.index(max(left))]
 
     def _choose(
-        self, situation: Situation, memories: list[Memory], scores: np.ndarray, slacks: list[int], epsilon: float
+        self,
+        situation: Situation,
+        states: Any,
+        memories: list[Memory],
+        scores: np.ndarray,
+        repeats: list[int],
+        epsilon: float,
     ) -> np.ndarray:
         actions, counts = situation.best(scores), []
-        if not self.exploit_remembers():
-            return situation.with_epsilon(actions, epsilon)
-        rows = zip(memories, hashes(situation.observations).tolist(), actions.tolist(), slacks, strict=True)
-        for row, (memory, key, best, slack) in enumerate(rows):
-            if len(tries := memory["tries"]) >= _MOST_VIEWS:
+        if not self._weight():
+            return _with_epsilon(situation, actions, repeats, epsilon)
+        rows = zip(memories, hashes(states).tolist(), actions.tolist(), repeats, strict=True)
+        for row, (memory, key, best, allowed) in enumerate(rows):
+            if len(tries := memory["tries"]) >= _MOST_STATES:
                 tries.clear()
             counts.append(tried := tries.setdefault(key, [0] * situation.n_actions))
-            if tried[best] > slack:  # Otherwise it loses nothing, and stays the best.
+            if tried[best] > allowed:  # Otherwise it loses nothing, and stays the best.
                 mask = None if situation.masks is None else situation.masks[row]
-                actions[row] = self._break_loop(scores[row].tolist(), mask, tried, slack)
-        actions = situation.with_epsilon(actions, epsilon)
+                actions[row] = self._break_loop(scores[row].tolist(), mask, tried, allowed)
+        actions = _with_epsilon(situation, actions, repeats, epsilon)
         for tried, action in zip(counts, actions.tolist(), strict=True):
             tried[action] += 1
         return actions
 
+    def _trials(self, states: Any) -> tuple[int, Any]:
+        """How often the explorer tries each action in a context before it trusts W, and each row's context."""
+        counter, wanted = self.explorer.counter, self.explorer.settings.first_tries
+        if wanted and counter.tabular > 0.5:
+            return 1, hashes(states)
+        return (wanted, counter.episodic.contexts(states)) if wanted and len(counter.episodic.reach) else (0, None)
+
     def explore(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
-        slacks = [memory["slack"] for memory in memories]
-        scores = self.scores(situation, memories)
-        wanted, contexts = self.guide.trials(situation.observations)
+        counter, scores = self.explorer.counter, self.scores(situation, memories)
+        repeats = [memory["slack"] for memory in memories]
+        if not (counter.categorical or counter.tabular):
+            return _with_epsilon(situation, situation.best(scores), repeats, situation.epsilon)
+        states = counter.states(situation.observations)
+        wanted, contexts = self._trials(states)
         if not wanted:
-            return self._choose(situation, memories, scores, slacks, situation.epsilon)
+            return self._choose(situation, states, memories, scores, repeats, situation.epsilon)
         pairs = (contexts.view(np.int64)[:, None] + np.arange(situation.n_actions)) & (_PAIRS - 1)
         owed = wanted - np.minimum(self.tried.take(pairs), wanted)
         if not np.count_nonzero(owed):
-            return self._choose(situation, memories, scores, slacks, situation.epsilon)
+            return self._choose(situation, states, memories, scores, repeats, situation.epsilon)
         explores = np.array([[memory["explores"]] for memory in memories])
         scores = scores + owed * explores * (1 + np.ptp(scores, 1, keepdims=True))
-        actions = self._choose(situation, memories, scores, slacks, situation.epsilon)
+        actions = self._choose(situation, states, memories, scores, repeats, situation.epsilon)
         if situation.training:
             chosen = np.arange(len(actions)), actions
             self.tried[pairs[chosen]] += owed[chosen] > 0
         return actions
 
     def exploit_remembers(self) -> bool:
-        return bool(self.guide.settings.loop_breaker and self.guide.aliased)
+        return self.explorer.settings.memory and self._weight() > 0
 
-    def best_slack(self) -> int:
-        """The slack that has lately earned most. In doubt it is none: without ε, a loop costs more than in training."""
-        if self.steps_back():
-            return GAME_SLACK
-        if self.pays_midway and not self.returns[NO_LIMIT]:
-            return NO_LIMIT
+    def _latest(self, repeats: int) -> list[float]:
+        return list(self.returns[repeats])[-(_DEPLOYED_WINDOW if repeats == NO_LIMIT else _WINDOW // 2) :]
 
-        def worth(slack: int) -> float:
-            if not (latest := list(self.returns[slack])[-_WINDOW // 2 :]):
-                return -math.inf
-            mean = sum(latest) / len(latest)
-            return mean - (slack > 0) * math.dist(latest, [mean] * len(latest)) / len(latest)  # a standard error
+    def best_repeats(self) -> int:
+        """The allowed repeats that have lately earned most. The fewest win unless more lead by a standard error."""
 
-        return max((*SLACKS, NO_LIMIT), key=worth)
+        def worth(repeats: int) -> float:
+            mean, error = _mean_and_error(latest) if (latest := self._latest(repeats)) else (-np.inf, 0.0)
+            return mean - (repeats > 0) * error
+
+        return max((*REPEATS, NO_LIMIT), key=worth)
 
     def exploit(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
-        return self._choose(situation, memories, situation.values().mean(1), [self.best_slack()] * len(memories), 0.0)
+        if not self.exploit_remembers():
+            if self.explorer.settings.memory:
+                warnings.warn(
+                    "`memory=True` has no effect: the loop breaker acts only on categorical states, once training has "
+                    "measured them under the present `state_key`. Leave it out, or train on.",
+                    stacklevel=1,
+                )
+            return super().exploit(situation, memories)
+        states, repeats = self.explorer.counter.states(situation.observations), [self.best_repeats()] * len(memories)
+        return self._choose(situation, states, memories, situation.values().mean(1), repeats, 0.0)
 
     def observe(self, rewards: np.ndarray, dones: np.ndarray) -> None:
         steps = zip(self.memories, rewards.tolist(), dones.tolist(), strict=False)
@@ -166,34 +196,52 @@ class ExplorerActor(Actor):
             if memory is None:
                 continue
             memory["earned"] += reward
-            memory["steps"] = memory.get("steps", 0) + 1
-            if reward != self.step_reward and not done:
-                self.pays_midway |= reward > 0 or self.step_reward is not None
-                self.step_reward = reward
+            memory["steps"] += 1
+            if not memory["explores"]:
+                self.owed = max(self.owed + _DEPLOYED_SHARE - (memory["slack"] == NO_LIMIT), -LONGEST_EPISODE)
+            if reward > 0 and not done:
+                memory["paid"] = True
             if done or memory["steps"] >= LONGEST_EPISODE:
                 self.returns["explorer" if memory["explores"] else memory["slack"]].append(memory["earned"])
+                self.paid.extend([memory["paid"]] * memory["explores"])
                 if not done:
-                    self.memories[env] = None  # The next step draws a role and a slack again.
+                    self.memories[env] = None  # The next step draws a role again.
 
     def statistics(self) -> dict[str, float]:
-        # The task is judged by the slack that `predict` would use: another may ruin a good policy.
-        slacks = [self.best_slack()] if self.exploit_remembers() else _ALL_SLACKS
-        roles = {
-            "explorer": self.returns["explorer"],
-            "task": [r for slack in slacks for r in list(self.returns[slack])[-_WINDOW // 2 :]],
+        # SB3 sorts its log by name, so the deployed policy's return comes first.
+        groups = {
+            "deployed/ep_rew_mean": self._latest(self.best_repeats() if self.exploit_remembers() else NO_LIMIT),
+            "rollout/ep_rew_mean_explorer": list(self.returns["explorer"]),
+            "rollout/ep_rew_mean_task": [earned for key in (*REPEATS, NO_LIMIT) for earned in self._latest(key)],
         }
-        found = {f"rollout/ep_rew_mean_{role}": float(np.mean(returns)) for role, returns in roles.items() if returns}
+        found = {name: float(np.mean(returns)) for name, returns in groups.items() if returns}
         return found | {"rollout/explorer_share": self.share()}
+
+    def advice(self) -> str | None:
+        """That memory would earn more, if by two standard errors and by a fifth of the range of the returns."""
+        own, others = self._latest(NO_LIMIT), self._latest(self.best_repeats())[-_DEPLOYED_WINDOW:]
+        if self.explorer.settings.memory or not self._weight() or min(len(own), len(others)) < _FEWEST_TO_COMPARE:
+            return None
+        (without, one), (with_memory, other) = _mean_and_error(own), _mean_and_error(others)
+        if with_memory - without <= max(2 * math.hypot(one, other), np.ptp(own + others) / 5):
+            return None
+        return (
+            f"In its latest episodes the policy earned {without:.3g}, and {with_memory:.3g} with the loop breaker's "
+            "memory. Train for longer, or deploy it with `memory=True`, which `load` takes too."
+        )
 
     def state_dict(self) -> dict[str, Any]:
         used = np.flatnonzero(self.tried)
-        own = {"returns": self.returns, "tried": (used, self.tried[used])}
-        return super().state_dict() | own | {"midway": (self.pays_midway, self.step_reward)}
+        return super().state_dict() | {
+            "returns": self.returns,
+            "paid": self.paid,
+            "owed": self.owed,
+            "tried": (used, self.tried[used]),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "returns" in state:
             super().load_state_dict(state)
-            # Without counts, the pairs were each tried once.
-            used, counts = state["tried"] if isinstance(state["tried"], tuple) else (state["tried"], 1)
-            self.returns, self.tried[used] = self.returns | state["returns"], counts
-            self.pays_midway, self.step_reward = state.get("midway", (False, None))
+            used, counts = state["tried"]
+            self.returns, self.paid, self.tried[used] = state["returns"], state["paid"], counts
+            self.owed = state["owed"]

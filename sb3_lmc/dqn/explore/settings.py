@@ -1,5 +1,6 @@
 """The explore preset's settings, and its values for them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,15 @@ def _novelty(name: str, value: Any) -> Any:
     raise InputError(
         f"`{name}` must be one of {', '.join(map(repr, MEASURES))}, or an instance of `Novelty`, not {value!r}."
     )
+
+
+def _state_key(name: str, value: Any) -> Any:
+    names = [value] if isinstance(value, str) else value
+    if isinstance(names, list | tuple) and names and all(isinstance(one, str) for one in names):
+        return list(names)
+    if value is None or callable(value):
+        return value
+    raise InputError(f"`{name}` must be some names of a Dict observation, or a function of a batch, not {value!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +55,12 @@ class ExplorerKwargs(PartSettings):
     idle_cost: float = setting(
         0.0, SIZE, "On categorical observations, the penalty in Q's reward when a rarely working action does nothing."
     )
+    imitation_margin: float = setting(
+        0.0,
+        SIZE,
+        "On categorical observations, how far an action of the best episodes should lead all others, as a share of the "
+        "largest reward. Their detours are left out.",
+    )
     discovery_bonus: float = setting(
         20.0, SIZE, "On categorical observations, the episodic bonus for a new kind of object. A new state gets 1."
     )
@@ -70,6 +86,17 @@ class ExploreArguments(PartSettings):
     novelty: str | Novelty = setting(
         "auto", _novelty, '"auto", "exact", "cells", "frames", or a `sb3_lmc.exploration.Novelty` of your own.'
     )
+    state_key: list[str] | Callable[[Any], Any] | None = setting(
+        None,
+        _state_key,
+        "What counts as the state, for novelty and the loop breaker: a list of a Dict observation's names, or a "
+        "function from a batch of observations to a batch of numbers. By default all but clocks, noise and gauges.",
+    )
+    memory: bool = setting(
+        False,
+        None,
+        "Keep the loop breaker in the deployed policy. `predict` then needs its `state`, and an export carries it.",
+    )
     explorer_kwargs: dict[str, Any] | None = setting(
         None, ExplorerKwargs, "The explorer's heuristics, for ablations. Each key replaces the preset's value for it."
     )
@@ -81,10 +108,18 @@ class ExploreSettings(ExplorerKwargs, ExploreArguments):
 
     def is_on(self) -> bool:
         """Whether these settings need the explorer's parts."""
-        return bool(self.explore_share or self.loop_breaker or self.novelty_weight or self.idle_cost)
+        return bool(
+            self.explore_share or self.loop_breaker or self.novelty_weight or self.idle_cost or self.imitation_margin
+        )
 
 
-HEURISTICS: Values = {"loop_breaker": 0.5, "novelty_weight": 0.01, "idle_cost": 0.03, "step_back": 0.9}
+HEURISTICS: Values = {
+    "loop_breaker": 0.5,
+    "novelty_weight": 0.01,
+    "idle_cost": 0.03,
+    "imitation_margin": 0.25,
+    "step_back": 0.9,
+}
 # The drift is nearly all Adam's, and each update adds noise of variance 1e-7.
 LMC: Values = {"inverse_temperature": 10.0, "bias_factor": 1000.0, "betas": (0.9, 0.99), "eps": 1e-7}
 ULMC: Values = LMC | {"friction": 500.0}

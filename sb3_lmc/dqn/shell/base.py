@@ -5,6 +5,7 @@ import inspect
 import io
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar, Self
@@ -20,14 +21,15 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.utils import LinearSchedule, get_parameters_by_name
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 from torch import Tensor
 
 from sb3_lmc.buffers import EpisodeReplayBuffer
 from sb3_lmc.buffers.batches import Batches
 from sb3_lmc.buffers.files import write_replay
 from sb3_lmc.common.checks import InputError, choice, integer, known_names
+from sb3_lmc.dqn import export
 from sb3_lmc.dqn.actors import Actor, SampleActor, State
 from sb3_lmc.dqn.batch_source import BatchSource, kind_of, shared_settings
 from sb3_lmc.dqn.configuration import (
@@ -43,26 +45,25 @@ from sb3_lmc.dqn.configuration import (
 from sb3_lmc.dqn.generators import Generators
 from sb3_lmc.dqn.learners import Learner, UpdateRule
 from sb3_lmc.dqn.learners.cache import LearnerCache, Needs, check_training_memory, chooses_actions
-from sb3_lmc.dqn.learners.torch.learner import move_target
+from sb3_lmc.dqn.learners.torch.learner import move_target, running_statistics
 from sb3_lmc.dqn.learners.torch.losses import Minibatch, td_loss
-from sb3_lmc.dqn.masks import keep_final_masks
+from sb3_lmc.dqn.masks import checked_masks, keep_final_masks
 from sb3_lmc.dqn.optimizers import OptimizerLink, follow_network, structure_of, usable_parameters
 from sb3_lmc.dqn.policies import OUR_VERSION_OF, POLICIES
 from sb3_lmc.dqn.policy_factory import PolicyFactory, set_precision
 from sb3_lmc.dqn.presets import Task, resolve
 from sb3_lmc.dqn.recipes import Recipe
-from sb3_lmc.dqn.rescaling import edges_of
-from sb3_lmc.dqn.scaling import RewardUnits
 from sb3_lmc.dqn.shell import checkpoints, env_checks
 from sb3_lmc.dqn.shell.arguments import Arguments, describe, takes
 from sb3_lmc.dqn.shell.migrations import migrate
 from sb3_lmc.dqn.shell.planning import relabelled
 from sb3_lmc.dqn.shell.player import Player
 from sb3_lmc.dqn.shell.single_env import SingleEnv, quickest_step
+from sb3_lmc.dqn.survey import Survey
 from sb3_lmc.dqn.trainer import PROBE_SIZE, Round, Trainer
 from sb3_lmc.dqn.watchdog import WarnOnce, Watchdog
 from sb3_lmc.networks.edits import Watch, overridden
-from sb3_lmc.networks.q_network import Head, head_of, member_values, trainable
+from sb3_lmc.networks.q_network import Head, as_learned, head_of, member_values, narrowed, trainable
 from sb3_lmc.optim import Sampler
 from sb3_lmc.optim.tensors import derive_key
 from sb3_lmc.persistence.evaluations import resume_evaluations
@@ -128,6 +129,10 @@ class BaseDQN(DQN):
     _stopped_rollout: list[int] | None = None
     # The step until which a loaded model only collects.
     _refilled_at = 0
+    # What `export` must know of the env, which a loaded model may not have: whether its images are transposed on their
+    # way to the agent, and the shape of its masks.
+    _transposes_images = False
+    _mask_shape: list[int] | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -296,6 +301,8 @@ class BaseDQN(DQN):
         self._convert_train_freq()
         self._setup_lr_schedule()
         self._set_epsilon()
+        if self.env is not None:
+            self._transposes_images = export.transposes_images(self.env)
         self.set_random_seed(self.seed)
         self._generators, states = Generators(self.seed), attributes.pop("generator_states", None)
         self._reseeded = states is None or states["seed"] != self.seed
@@ -310,8 +317,8 @@ class BaseDQN(DQN):
         self._trainer, self._watchdog = Trainer(self._source, self._cache, self._n_updates), Watchdog()
         self._build_parts()
         self._player = Player(self.make_actor(), self.action_space)
-        if self._trainer.rescaling is not None and (edges := edges_of(self.policy)):
-            self._trainer.rescaling.drawn = edges[0].fingerprint()
+        if isinstance(survey := self._trainer.parts.get("survey"), Survey) and not loading:
+            survey.watch(self.q_net)
         self._adopted = {name: attributes[name] for name in _OBJECTS}
         self._adopt_edits()
         self._cache.check()
@@ -329,6 +336,7 @@ class BaseDQN(DQN):
     def _build_policy(self, loading: bool) -> None:
         """Build the policy with its optimizer, on the device that suits its learner."""
         self._factory = PolicyFactory(self.policy_class, self.policy_kwargs, self.observation_space, self.action_space)
+        self._factory.verbose = self.verbose >= 1
         if loading:
             self._factory.check_unchanged(self._built_with, self._shape(), "`load`")
         else:
@@ -399,6 +407,7 @@ class BaseDQN(DQN):
         self._optimizer.set_rate(optimizer, self.lr_schedule(max(self._current_progress_remaining, 0)))
         set_precision(self.policy, settings.common.precision, self.device)
         self._player.configure(self._generators)
+        self._inform_policy()
         self._cache.expect(self.policy, self._needs())
         self._overridden = {name for name in ("predict", "train", "_update_learning_rate") if overridden(self, name)}
         self._adopted = {name: attributes.get(name) for name in _OBJECTS}
@@ -407,6 +416,12 @@ class BaseDQN(DQN):
         dicts = [attributes[name] for name, value in settings.values.items() if type(value) is dict]
         entries += [] if buffer is None else [(vars(buffer), ["selector"])]
         self._watch = Watch(self.policy._modules, self.action_space, *dicts, entries=entries)
+
+    def _inform_policy(self) -> None:
+        """Tell `policy` what the agent plays with, so that it never plays without that in silence."""
+        policy = self.policy._modules.get("_orig_mod") or self.policy  # inside `torch.compile`
+        has_memory = bool(self._settings.values.get("memory")) and self._player.actor.exploit_remembers()
+        vars(policy).update(use_action_masks=bool(self._settings.common.use_action_masks), has_memory=has_memory)
 
     def _adopt_settings(self) -> None:
         """Act on each setting that has been assigned to, on the model or in its sampler's param group."""
@@ -501,8 +516,8 @@ class BaseDQN(DQN):
                 f"The policy overrides `{method}`, so it chooses the actions, and the agent's own way to explore is "
                 "not used. Override `make_actor` on the agent instead."
             )
-        self.batch_norm_stats = get_parameters_by_name(self.q_net, ["running_"])
-        self.batch_norm_stats_target = get_parameters_by_name(self.q_net_target, ["running_"])
+        self.batch_norm_stats = running_statistics(self.q_net)
+        self.batch_norm_stats_target = running_statistics(self.q_net_target)
         if isinstance(actor, SampleActor):
             actor.forget_weights(sum(weight.numel() for weight in trainable(self.q_net).values()))
 
@@ -547,6 +562,7 @@ class BaseDQN(DQN):
         finally:
             self._quick_step, self._is_watched = None, True
             self._trainer.pause(self.q_net)
+            self._inform_policy()
         for path in waiting:
             self.write_checkpoint(path)
         self._check_progress(has_ended=True)
@@ -575,7 +591,7 @@ class BaseDQN(DQN):
             self.optimize_memory_usage = False  # SB3 would mark the last transition as terminal
         self._adopt_edits(afresh=True)
         settings = self._settings.common
-        env_checks.check_scaling(self._vec_normalize_env, head_of(self.q_net), "explorer" in self._trainer.parts)
+        env_checks.check_scaling(self._vec_normalize_env, settings, "explorer" in self._trainer.parts)
         copies = 1 + 3 * (not self.policy.optimizer.state and not self.recipe.takes_bounded_step(self._settings))
         copies += self.n_envs * (settings.resample == "episode")
         check_training_memory(self.q_net, settings.batch_size, self._source.entries, copies)
@@ -590,8 +606,12 @@ class BaseDQN(DQN):
         if resets:
             env_checks.check_normaliser(env, self._vec_normalize_env, self._last_obs)
         self._player.read_masks(self.env, bool(self._settings.common.use_action_masks))
+        self._transposes_images = export.transposes_images(env)
+        if self._player.masks is not None and self._player.numbering.table is not None:
+            self._mask_shape = list(np.shape(env.env_method("action_masks", indices=0)[0]))
         if settings.exploration_steps and self.exploration_schedule is self._own_epsilon:
             self._set_epsilon()  # SB3 asks the schedule by the share of the run that is left.
+        self._needs_vec_normalize = bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs)
         self._torn, self._player.step, self._player.memories = False, self.num_timesteps, None
         if self.num_timesteps == 0:
             self.exploration_rate = self.exploration_schedule(1.0)
@@ -801,11 +821,11 @@ class BaseDQN(DQN):
             watchdog.note_episodes(self._episode_num, episodes)
         if latest is not None and watchdog.is_due(self.num_timesteps - self.learning_starts, has_ended):
             observations = latest.read(latest.rows[:PROBE_SIZE])
-            values, searches = (
-                self._acting_learner().values(observations),
-                self.recipe.seeks_rare_rewards(self._settings),
-            )
+            values = self._acting_learner().values(observations)
+            searches = self.recipe.seeks_rare_rewards(self._settings)
             watchdog.check(self._source.buffer, episodes, observations, values, searches)
+        if has_ended and (advice := self._player.actor.advice()):
+            watchdog.say("advice", advice)
 
     def dump_logs(self) -> None:
         """Write the log, with the signs of whether the agent explores."""
@@ -836,6 +856,7 @@ class BaseDQN(DQN):
         :param observation: One observation, or a batch.
         :param state: What the last call returned. It holds what lasts for an episode, such as Bootstrapped DQN's head.
         :param episode_start: For each observation, whether it begins an episode, so that its `state` is drawn afresh.
+            With `memory=True`, a deterministic call needs this or `state`.
         :param deterministic: Be greedy on `q_values`. Otherwise explore as in training, with the newest weights.
         :param action_masks: The legal actions. A model that was trained with masks needs them.
         """
@@ -849,24 +870,59 @@ class BaseDQN(DQN):
             self._cache, self.exploration_rate, observation, state, episode_start, deterministic, action_masks
         )
 
-    def member_q_values(self, observation: Any) -> np.ndarray:
+    def member_q_values(self, observation: Any, action_masks: np.ndarray | None = None) -> np.ndarray:
         """Each chain's or head's Q-values, as (members, batch, actions). Their spread is the agent's uncertainty.
 
         :param observation: One observation, or a batch.
+        :param action_masks: The legal actions. Advantage learning measures each value from the best of them.
         """
         self._follow_edits()
         self.policy.set_training_mode(False)
-        with torch.no_grad():
-            values = member_values(self.q_net, self.policy.obs_to_tensor(observation)[0]).cpu().numpy()
-        units = self._trainer.parts.get("rewards")
-        return units.in_env_units(values, self.q_net) if isinstance(units, RewardUnits) else values
+        with torch.no_grad(), as_learned(self.q_net):
+            values = member_values(self.q_net, self.policy.obs_to_tensor(observation)[0]).cpu()
+        masks = None
+        if action_masks is not None:
+            masks = torch.as_tensor(checked_masks(action_masks, values.shape[1], self._player.numbering))
+        return narrowed(values, getattr(self.q_net, "advantage", 0.0), masks).numpy()
 
-    def q_values(self, observation: Any) -> np.ndarray:
-        """The mean over members, as (batch, actions). A single observation counts as a batch of one.
+    def q_values(self, observation: Any, action_masks: np.ndarray | None = None) -> np.ndarray:
+        """The mean over members, as (batch, actions), in the env's units. One observation counts as a batch of one.
 
         :param observation: One observation, or a batch.
+        :param action_masks: The legal actions. Advantage learning measures each value from the best of them.
         """
-        return self.member_q_values(observation).mean(0)
+        return self.member_q_values(observation, action_masks).mean(0)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        vec_normalize: VecNormalize | str | os.PathLike[str] | None = None,
+        memory_size: int | None = None,
+    ) -> None:
+        """Write one file that plays as `predict(deterministic=True)` does, and runs without sb3_lmc or SB3.
+
+        The file is checked against `predict` first. If anything fails, an earlier file at `path` stays whole.
+
+        :param path: Ends in ".onnx" for ONNX, ".pt2" for `torch.export`, or ".pt" for TorchScript.
+        :param vec_normalize: The `VecNormalize` of training, or the file that it saved, which is unpickled. By default
+            it is the env's.
+        :param memory_size: With `memory=True`, how many different states of an episode the file can remember. The
+            default is 4096.
+        """
+        self._follow_edits()
+        normaliser = self._vec_normalize_env if vec_normalize is None else vec_normalize
+        masks = self._mask_shape or [self.n_actions] if self._settings.common.use_action_masks else None
+        source = export.Source(
+            self.policy,
+            self._player.actor,
+            self.predict,
+            self._player.numbering,
+            self.replay_buffer,
+            export.statistics_of(normaliser, self.observation_space, vars(self).get("_needs_vec_normalize")),
+            self._transposes_images if self.env is None else export.transposes_images(self.env),
+            masks,
+        )
+        export.write(source, path, memory_size)
 
     def plan(self, reward_fn: Callable[[Any, Any, Any], float], gradient_steps: int = 20_000) -> Self:
         """A new agent for another reward, trained on this model's replay alone. It takes no step in the env.
@@ -971,7 +1027,9 @@ class BaseDQN(DQN):
         )
         self._follow_edits()
         structure = vars(self).pop("_saved_structure", None)
-        super().set_parameters(usable_parameters(self.policy, given, exact_match, structure), exact_match, device)
+        super().set_parameters(
+            usable_parameters(self.policy, given, exact_match, structure, self.gamma), exact_match, device
+        )
         self._optimizer.write(self.policy.optimizer, self._settings, self._current_progress_remaining)
         if self._reseeded:
             self._optimizer.restart_noise(self.policy.optimizer, self._generators.noise_seed)

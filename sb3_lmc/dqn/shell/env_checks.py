@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_lmc.buffers import actions
 from sb3_lmc.buffers.columns import parts_of
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.networks.q_network import Head
+from sb3_lmc.dqn.settings import CommonSettings
 
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -62,23 +62,23 @@ def check_normaliser(env: VecEnv, normaliser: VecNormalize | None, observations:
         )
 
 
-def check_scaling(normaliser: VecNormalize | None, head: Head, counts: bool) -> None:
+def check_scaling(normaliser: VecNormalize | None, settings: CommonSettings, counts: bool) -> None:
     """Refuse a `VecNormalize` that would undo the agent's own scaling.
 
     :param counts: Whether the agent counts its observations.
     """
     if normaliser is None:
         return
-    if head.tiles and normaliser.norm_obs:
+    if settings.input_code == "tiles" and normaliser.norm_obs:
         warnings.warn(
             "Tiles need fixed observations within the space's bounds. `VecNormalize` keeps moving them, so old "
             "states look new and deep exploration fails. Use `VecNormalize(env, norm_obs=False)`.",
             stacklevel=2,
         )
-    if normaliser.norm_obs and (head.codes or counts):
+    if normaliser.norm_obs and (settings.input_code == "auto" or counts):
         raise InputError(
             "This agent scales and counts observations itself, and needs them to stay as they are. "
             "Leave out `VecNormalize`, or give it `norm_obs=False`."
         )
-    if normaliser.norm_reward and head.reward_units:
+    if normaliser.norm_reward and settings.normalize_rewards:
         raise InputError("Rewards would be normalised twice. Set `normalize_rewards=False`, or `norm_reward=False`.")

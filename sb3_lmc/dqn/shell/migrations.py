@@ -3,16 +3,23 @@
 A new setting needs nothing here: a file that lacks it gets the default of its field in `settings.py`.
 """
 
+import collections
+import io
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+import torch
+
 from sb3_lmc.dqn.configuration import PERIODS, fields_of
 from sb3_lmc.dqn.deep.settings import DeepKwargs
 from sb3_lmc.dqn.explore.settings import ExplorerKwargs
+from sb3_lmc.dqn.policies import with_flat_codes
 from sb3_lmc.mdp import encodings
 from sb3_lmc.networks.ensemble import EnsembleMLP
+from sb3_lmc.networks.stored_weights import current_head
 from sb3_lmc.persistence.saving import MODEL_FORMAT
 
 # A checkpoint of format 1 pickled its env, which named this module.
@@ -34,6 +41,12 @@ def _from_format_1(data: dict[str, Any]) -> None:
         data.pop(derived, None)
 
 
+def _as_tensors(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _as_tensors(part) for key, part in state.items()}
+    return torch.tensor(state) if isinstance(state, np.ndarray) else state
+
+
 def _from_format_2(data: dict[str, Any]) -> None:
     """The keys of `explorer_kwargs` and `deep_kwargs` were attributes, and our periods were 0 where SB3's applied."""
     for name, group in (("explorer_kwargs", ExplorerKwargs), ("deep_kwargs", DeepKwargs)):
@@ -43,7 +56,16 @@ def _from_format_2(data: dict[str, Any]) -> None:
         data[sb3s if data.get(ours) else ours] = None
     for derived in ("_last_masks", "_stored_at"):
         data.pop(derived, None)
-    data["part_states"].stages.get("average", {})["seen"] = None
+    data["_built_with"] = current_head(data["_built_with"], with_flat_codes(data["observation_space"]))
+    parts = data["part_states"].stages
+    parts.get("average", {})["seen"] = None
+    if explorer := parts.get("explorer"):  # Its counts were not by a state key, so replay is counted again.
+        torch.save(_as_tensors(explorer["networks"]), packed := io.BytesIO())
+        counter = {"first_reward_step": explorer["first_reward_step"], "by": None}
+        explorer |= {"networks": packed.getvalue(), "scale": (), "counter": counter}
+        actor = data["part_states"].actor
+        actor |= {"paid": collections.deque(maxlen=100), "owed": 0.0}
+        actor["memories"] = [one and one | {"paid": False} for one in actor["memories"]]
 
 
 _FROM: dict[int, Callable[[dict[str, Any]], None]] = {1: _from_format_1, 2: _from_format_2}

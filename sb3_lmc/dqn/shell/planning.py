@@ -14,7 +14,7 @@ from sb3_lmc.buffers.batches import CURRENT, NEXT
 from sb3_lmc.buffers.selectors import Selector
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.batch_source import kind_of
-from sb3_lmc.dqn.scaling import in_pieces, observations_at
+from sb3_lmc.dqn.survey import in_pieces, observations_at
 
 
 def _rows(observations: Any) -> list[Any]:

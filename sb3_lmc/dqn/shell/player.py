@@ -14,7 +14,9 @@ from sb3_lmc.dqn.generators import Generators
 from sb3_lmc.dqn.learners import Learner, TorchLearner
 from sb3_lmc.dqn.learners.cache import LearnerCache, chooses_actions
 from sb3_lmc.dqn.masks import WithMasks, checked_masks, current_masks, keep_final_masks, masks_of_next
+from sb3_lmc.episodic.policy import HOW_TO_PASS_STATE
 from sb3_lmc.networks.edits import overridden
+from sb3_lmc.networks.encoder import DenseEncoder
 
 
 class Player:
@@ -124,6 +126,8 @@ class Player:
             rows = len(next(iter(observations.values())))
         else:
             observations, rows = tensors.cpu().numpy(), len(tensors)
+        if isinstance(encoder := getattr(policy.q_net, "encoder", None), DenseEncoder) and encoder.is_measured:
+            encoder.layout.check(encoder.layout.rows(observations))
         masks = None if action_masks is None else checked_masks(action_masks, rows, numbering)
         memories = self.memories if len(self.memories or ()) == rows and not deterministic else None
         # A model that has not trained in this process predicts in torch, and so need not wait for the compiler.
@@ -138,6 +142,18 @@ class Player:
         elif memories is not None:
             numbers = self.actor.explore(situation, memories)
         else:
+            is_bare = state is None and episode_start is None
+            is_lost = state is None and episode_start is not None and not np.any(episode_start)
             numbers, state = self.actor.predict(situation, rows, state, episode_start, deterministic)
+            if deterministic and is_lost and state is not None and masks is not None:
+                raise InputError(
+                    "This policy has a memory, and got no `state` in the middle of an episode. sb3-contrib's masked "
+                    "evaluation drops it, so use a loop of your own. " + HOW_TO_PASS_STATE
+                )
+            if deterministic and is_bare and state is not None:
+                raise InputError(
+                    "This policy has a memory of the episode, so `predict` needs `state` or `episode_start`. "
+                    + HOW_TO_PASS_STATE
+                )
         actions = numbering.actions(np.asarray(numbers))
         return actions if batched else actions.squeeze(0), state

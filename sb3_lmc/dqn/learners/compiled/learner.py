@@ -1,5 +1,6 @@
 """The compiled learner. Its kernels work in place on the memory of the parameters and of the optimizer's state."""
 
+import copy
 import math
 import operator
 from collections.abc import Sequence
@@ -84,12 +85,12 @@ class CompiledLearner:
         self.policy, self.network, self.code = policy, policy.q_net, policy.q_net.code
         self.net = _layout(self.network)
         self.grid = self.code.grid.numpy() if self.network.head.tiles else None
-        self.reading = (self.code.layout.numpy(), self.code.reading.numpy()) if self.network.head.codes else None
+        self.encoder, self.is_sparse = self.network.encoder, self.network.head.codes
         self.q_shape, self.features = (self.net.members, self.net.actions), self.network.features_dim
         self.prior_scale = np.float32(self.network.head.prior_network_scale)
         space = policy.observation_space
         self.plain_vectors = isinstance(space, spaces.Box | spaces.MultiBinary) and not is_image_space(space)
-        self.plain_vectors &= self.reading is None
+        self.plain_vectors &= not self.is_sparse
         self.first_state = int(space.start) if isinstance(space, spaces.Discrete) else None
         self.acting_room = self._pass(32)
         self.room_for = (0, 0)
@@ -117,7 +118,9 @@ class CompiledLearner:
         self.memory = Memory(weights, _flatten(targets), mean, square, momentum, *scratch, norms, len(weights))
         self.first_tensors = [parameters[0], *(states[0][name] for name in STATE_NAMES[:2] if name in names)]
         self.live = (
-            np.zeros(self.net.sizes[0], bool) if self.code is not None and self.net.input_major and not means else None
+            np.zeros(self.net.sizes[0], bool)
+            if (self.code is not None or self.is_sparse) and self.net.input_major and not means
+            else None
         )
         self.live_versions: list[int] = []
         self.read_options = operator.itemgetter(*optimizer.defaults.keys() & optimizer.param_groups[0].keys())
@@ -132,7 +135,7 @@ class CompiledLearner:
 
     def _pass(self, rows: int) -> Pass:
         layers, stride = self.net.layers, rows * self.net.mlps * int(self.net.sizes[1:].max())
-        gathered = _floats(0 if self.code is not None else rows * int(self.net.sizes[0]))
+        gathered = _floats(0 if self.code is not None or self.is_sparse else rows * int(self.net.sizes[0]))
         outputs, deltas, q = _floats(layers, stride), _floats(layers, stride), _floats(rows, *self.q_shape)
         normalised = _floats(layers, stride * self.net.layer_norm), _floats(layers, rows * self.net.mlps)
         return Pass(rows, stride, np.zeros(rows, np.int64), gathered, outputs, deltas, q, *normalised)
@@ -141,7 +144,7 @@ class CompiledLearner:
         """Untouched zeros take no memory, so the parts that a model never uses cost nothing."""
         self.room_for, rows, members = (batch_size, inputs), 2 * batch_size, self.q_shape[0]
         self.room = room = self._pass(rows)
-        per_row = self.grid.shape[1] if self.grid is not None else 1 if self.reading is None else self.code.width
+        per_row = self.grid.shape[1] if self.grid is not None else 1
         self.bounded_room = BoundedRoom(
             errors=_floats(rows, members),
             reach=_floats(rows, members),
@@ -158,7 +161,8 @@ class CompiledLearner:
         )
         values = _floats(inputs, *self.q_shape), _floats(inputs, *self.q_shape)
         numbers = [np.zeros(shape, np.int64) for shape in ((3, inputs), inputs, rows, (rows, members))]
-        self.cache = Cache(*values, numbers[0], numbers[1], numbers[2], numbers[3], _floats(rows, members))
+        slopes, rivals, shortfalls = _floats(rows, members), numbers[3].copy(), _floats(rows, members)
+        self.cache = Cache(*values, numbers[0], numbers[1], numbers[2], numbers[3], slopes, rivals, shortfalls)
 
     def _one_hot(self, positions: np.ndarray) -> Inputs:
         """A position past the last stands for the zero vector, unless the tile code has a row for it."""
@@ -167,22 +171,28 @@ class CompiledLearner:
 
     def _inputs(self, observations: Any) -> Inputs:
         """The kernels check no index, so observations outside the space are refused here."""
-        if self.reading is not None:
-            return _sparse(*self.code.encode(observations, self.reading))
+        encoder = self.encoder
+        if self.is_sparse:
+            return _sparse(*encoder.encode(observations))
         if self.first_state is not None:
             states = observations - self.first_state
             if states.min() < 0 or states.max() >= self.features:
                 raise ValueError(f"An observation in {observations} is outside {self.policy.observation_space}.")
             return self._one_hot(states)
         if self.plain_vectors:
+            if encoder is not None and encoder.has_origin:
+                observations = encoder.layout.rows(observations, encoder.origin)
             features = np.ascontiguousarray(observations, np.float32)
             features = features if features.ndim == 2 else features.reshape(len(features), -1)
         else:
-            features = self.network.features(obs_as_tensor(observations, self.policy.device)).contiguous().numpy()
+            tensors = obs_as_tensor(observations, self.policy.device)
+            features = (
+                self.network.features(tensors if encoder is None else encoder.shifted(tensors)).contiguous().numpy()
+            )
         if features.ndim != 2 or features.shape[1] != self.features:
             raise InputError(f"The network takes {self.features} numbers, not the shape {features.shape}.")
         if self.code is None:
-            return Inputs(len(features), features)
+            return Inputs(len(features), features if encoder.is_identity else encoder.encode(features))
         return _sparse(*self.code.encode(features, self.grid))
 
     def _values(self, weights: np.ndarray, inputs: Inputs) -> np.ndarray:
@@ -201,7 +211,8 @@ class CompiledLearner:
             add_noise(self.net, weights, noise, self.memory.products, self.memory.effective, self.memory.size // 2)
             weights = self.memory.effective
         values = self._values(weights, inputs)
-        return values + self.prior_scale * self._values(self.prior, inputs) if len(self.prior) else values
+        values = values + self.prior_scale * self._values(self.prior, inputs) if len(self.prior) else values
+        return self.network.scale.values(values)
 
     def best_actions(self, observations: Any) -> np.ndarray:
         """For each observation, the action to which any member gives the largest value."""
@@ -216,8 +227,25 @@ class CompiledLearner:
         if not (rule.bounded or self.has_state) or (rule.feel_good and len(batches.observations) < 3):
             raise ValueError("The rule doesn't fit this learner or these batches.")
         batches.conform(*self.q_shape, self.noise_size)
+        if (scale := self.network.scale).is_identity():
+            return self._update(batches, rule)
+        # The kernels work on the network's outputs.
+        offsets = None if batches.target_offsets is None else batches.target_offsets / scale.unit
+        scaled = copy.copy(batches)
+        scaled.returns, scaled.target_offsets = scale.returns(batches.returns, batches.discounts), offsets
+        scaled.margins = None if batches.margins is None else batches.margins / scale.unit
+        loss, first_value = self._update(
+            scaled, rule._replace(feel_good=rule.feel_good / scale.unit) if rule.feel_good else rule
+        )
+        if batches.errors is not None:
+            batches.errors *= scale.unit
+        if batches.futures is not None:
+            batches.futures = scale.values(batches.futures)
+        return loss * scale.unit**2, scale.values(first_value)
+
+    def _update(self, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
         count, batch_size = batches.actions.shape
-        if batches.hot_positions is not None and self.plain_vectors:
+        if batches.hot_positions is not None and self.plain_vectors and getattr(self.encoder, "is_identity", True):
             inputs = self._one_hot(batches.hot_positions)
         else:
             inputs = self._inputs(batches.read(batches.rows))
@@ -242,6 +270,7 @@ class CompiledLearner:
             batches.errors,
             batches.futures,
             batches.current_masks,
+            batches.margins,
             self.prior_scale * self._values(self.prior, inputs) if len(self.prior) else None,
         )
         totals, step = self.totals, self._take_steps(0 if rule.bounded else count)

@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_lmc.jit.kernels import JIT_IS_OFF
 from sb3_lmc.networks.edits import first_edit, overridden
-from sb3_lmc.networks.encoder import InputCode
+from sb3_lmc.networks.encoder import DenseEncoder, SparseEncoder
 from sb3_lmc.networks.ensemble import EnsembleMLP
 from sb3_lmc.networks.q_network import QNetwork, only_flattens
 from sb3_lmc.networks.tiles import TileCode
@@ -18,7 +18,7 @@ from sb3_lmc.optim import LMC, ULMC, AdamLMC, AdamULMC
 # Past this many multiply-adds in one forward pass, torch's overhead is a small part of an update and its threads win.
 WIDE = 30_000_000
 _KNOWN = {QNetwork, EnsembleMLP, TileCode, FlattenExtractor, CombinedExtractor, nn.Flatten, nn.Linear, nn.ReLU, nn.Tanh}
-_KNOWN |= {nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, InputCode}
+_KNOWN |= {nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, DenseEncoder, SparseEncoder}
 
 
 def obstacle(policy: Any, batch_size: int | None) -> str | None:
@@ -68,7 +68,7 @@ def has_its_layers(network: QNetwork) -> bool:
     """Whether the layers are of the kinds and shapes that the kernels assume, which check no index."""
     layers: Any = network.q_net
     outputs = network.head.members * (int(network.action_space.n) + network.head.dueling)
-    inputs = network.features_dim if network.code is None else network.code.size
+    inputs = network.n_inputs
     found = [tuple(parameter.shape) for parameter in layers.parameters()]
     if isinstance(layers, EnsembleMLP):
         count, sizes = layers.count, layers.sizes
@@ -77,7 +77,11 @@ def has_its_layers(network: QNetwork) -> bool:
         fits = (sizes[0], count * sizes[-1]) == (inputs, outputs) and found == expected * (1 + (layers.noise_size > 0))
         return fits and [type(one) for one in layers.activations] == [network.activation_fn] * (len(sizes) - 2)
     kinds = [type(layer) for layer in layers] if type(layers) is nn.Sequential else []
-    if kinds != [nn.Linear, network.activation_fn] * (len(kinds) // 2) + [nn.Linear] or network.code is not None:
+    if (
+        kinds != [nn.Linear, network.activation_fn] * (len(kinds) // 2) + [nn.Linear]
+        or network.code is not None
+        or network.head.codes
+    ):
         return False
     sizes = [inputs, *(len(layer.weight) for layer in layers[:-1:2]), outputs]
     return found == [shape for a, b in itertools.pairwise(sizes) for shape in ((b, a), (b,))]

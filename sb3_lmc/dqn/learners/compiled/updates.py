@@ -44,6 +44,7 @@ class Data(NamedTuple):
     errors: Floats
     futures: Floats
     current_masks: Flags
+    margins: Floats
     prior: Floats  # (R, members, actions) the frozen network's part of Q
 
 
@@ -57,6 +58,8 @@ class Cache(NamedTuple):
     terms: Integers  # (2 B,) each loss term's row in that pass
     chosen: Integers  # (2 B, members) the action whose value each loss term moves
     slopes: Floats  # (2 B, members) the loss's derivative by that value
+    rivals: Integers  # (B, members) the action that comes nearest to the one that should lead by a margin
+    shortfalls: Floats  # (B, members) how much of the margin is missing
 
 
 @routine()
@@ -135,6 +138,22 @@ def _loss(net: Layout, data: Data, rule: UpdateRule, q: Floats, cache: Cache, g:
             data.errors[at] = errors
         if data.futures:
             data.futures[at] = futures
+
+
+@routine()
+def _margins(net: Layout, data: Data, q: Floats, cache: Cache, g: int, totals: Doubles) -> None:
+    """Fill `cache.rivals` and `cache.shortfalls`: the best other action, and how far it is within the margin."""
+    for i in range(data.size):
+        at = g * data.size + i
+        for m in range(net.members):
+            own, values = i * net.members + m, q + (cache.terms[i] * net.members + m) * net.actions
+            cache.rivals[own], cache.shortfalls[own] = 0, ZERO
+            for a in range(net.actions if data.margins[at] > 0 else 0):
+                shortfall = values[a] + data.margins[at] - values[data.actions[at]]
+                is_legal = data.current_masks[at * net.actions + a] if data.current_masks else True
+                if a != data.actions[at] and is_legal and shortfall > cache.shortfalls[own]:
+                    cache.rivals[own], cache.shortfalls[own] = a, shortfall
+            totals[0] += cache.shortfalls[own] ** 2
 
 
 @routine()
@@ -234,6 +253,9 @@ def run_updates(
         if rule.feel_good:
             _feel_good(net, data, rule.feel_good, room.q, cache, g, totals)
 
+        if data.margins:
+            _margins(net, data, room.q, cache, g, totals)
+
         clear(room.q, n * members * actions)
         if rule.bounded:
             _bounded_errors(net, data, rule.huber, room.q, cache, g, terms, bounded_room.errors)
@@ -246,6 +268,11 @@ def run_updates(
                     room.q[(cache.terms[term] * members + m) * actions + cache.chosen[own]] += cache.slopes[
                         own
                     ] / np.float32(size)
+            for own in range(size * members if data.margins else 0):
+                slopes = room.q + (cache.terms[own // members] * members + own % members) * actions
+                slope = 2 * cache.shortfalls[own] / np.float32(size)
+                slopes[cache.rivals[own]] += slope
+                slopes[cache.chosen[own]] -= slope
             backward(net, online, room, n)
             descend(net, memory, inputs, room, n, step, rule.max_grad_norm, g, g == data.batches - 1)
 

@@ -75,9 +75,10 @@ class BoundedLearner(TorchLearner):
         q = self.network(observations, members=True, trace=trace)
         values = taken_values(q[:, :size], batch.actions)
         note_errors(batch, values)
-        loss = weighted_mean(td_losses(values, batch.targets, rule.huber), batch.member_weights)
+        unit = self.network.scale.unit
+        loss = weighted_mean(td_losses(values, batch.targets, rule.huber, unit), batch.member_weights)
         errors, first_value = values.detach() - batch.targets, loss.new_zeros(())
-        errors = errors.clamp(-1, 1) if rule.huber else errors
+        errors = errors.clamp(-unit, unit) if rule.huber else errors
         errors = errors if batch.member_weights is None else errors * batch.member_weights
         if rule.feel_good:
             # The Feel-Good term's slope, in the units in which a squared error's slope is the error.

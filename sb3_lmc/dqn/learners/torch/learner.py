@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3.common.type_aliases import PyTorchObs
-from stable_baselines3.common.utils import get_parameters_by_name, obs_as_tensor, polyak_update
+from stable_baselines3.common.utils import polyak_update
 from torch import Tensor, nn
 
 from sb3_lmc.buffers.batches import CURRENT, FIRST, NEXT, Batches
@@ -18,9 +18,14 @@ from sb3_lmc.dqn.learners.protocol import UpdateRule
 from sb3_lmc.dqn.learners.torch.losses import Minibatch, best_values, note_errors, taken_values, td_loss
 from sb3_lmc.dqn.learners.torch.passes import extracting_in, is_plain_cnn
 from sb3_lmc.networks.ensemble import EnsembleMLP
-from sb3_lmc.networks.q_network import head_of, member_values, trainable
+from sb3_lmc.networks.q_network import as_learned, as_tensors, head_of, member_values, scale_of, trainable
 
 Loss = Callable[[Minibatch, UpdateRule], tuple[Tensor, Tensor]]
+
+
+def running_statistics(network: nn.Module) -> list[Tensor]:
+    """Those of its batch norms."""
+    return [buffer for name, buffer in network.named_buffers() if "running_" in name]
 
 
 def move_target(network: nn.Module, target: nn.Module, tau: float) -> None:
@@ -30,7 +35,7 @@ def move_target(network: nn.Module, target: nn.Module, tau: float) -> None:
         weights, moved = map(list, zip(*pairs, strict=True))
         torch._foreach_mul_(moved, 1 - tau)
         torch._foreach_add_(moved, weights, alpha=tau)
-    polyak_update(get_parameters_by_name(network, ["running_"]), get_parameters_by_name(target, ["running_"]), 1.0)
+    polyak_update(running_statistics(network), running_statistics(target), 1.0)
 
 
 def clip_gradients(network: nn.Module, limit: float) -> None:
@@ -84,10 +89,9 @@ class TorchLearner:
 
     @torch.no_grad()
     def values(self, observations: Any, held: np.ndarray | None = None, noise: np.ndarray | None = None) -> np.ndarray:
-        tensors, factors = obs_as_tensor(observations, self.device), self._tensor(noise)
-        if held is None:
-            values = member_values(self.network, tensors, factors)
-        else:
+        tensors, factors = as_tensors(observations, self.network, self.device), self._tensor(noise)
+        network = self.network
+        if held is not None:
             weights = trainable(self.network)
             parts = self._on_device(held).split([weight.numel() for weight in weights.values()])
             replaced = {name: part.view(weights[name].shape) for name, part in zip(weights, parts, strict=False)}
@@ -96,8 +100,8 @@ class TorchLearner:
                 return torch.func.functional_call(self.network, replaced, args, kwargs)
 
             network.head = head_of(self.network)  # type: ignore[attr-defined]
-            values = member_values(network, tensors, factors)
-        return values.transpose(0, 1).cpu().numpy()
+        with as_learned(self.network):
+            return member_values(network, tensors, factors).transpose(0, 1).cpu().numpy()
 
     def _futures(
         self, following: Any, masks: Tensor | None, noise: Tensor | None, target_noise: Tensor | None, rule: UpdateRule
@@ -111,7 +115,7 @@ class TorchLearner:
 
     def _minibatch(self, batches: Batches, g: int, rule: UpdateRule) -> Minibatch:
         def read(which: int) -> PyTorchObs:
-            return obs_as_tensor(batches.read(batches.rows[batches.observations[which, g]]), self.device)
+            return as_tensors(batches.read(batches.rows[batches.observations[which, g]]), self.network, self.device)
 
         def part(array: np.ndarray | None) -> Any:
             return None if array is None else self._tensor(array[g])
@@ -138,6 +142,8 @@ class TorchLearner:
             noise=noise,
             weights=part(batches.weights),
             errors=None if batches.errors is None else torch.full_like(targets[0], -1),
+            margins=part(batches.margins),
+            masks=part(batches.current_masks),
         )
 
     def _step(self, batch: Minibatch, rule: UpdateRule) -> tuple[Tensor, Tensor]:
@@ -156,7 +162,8 @@ class TorchLearner:
         if math.isfinite(rule.max_grad_norm):  # A weight that the optimizer lacks would pile up its gradient.
             self.network.zero_grad()
         # Members are summed, so that each chain follows the loss that it would follow alone.
-        (len(batch.targets) * (loss - rule.feel_good * first_value)).backward()
+        # The gradient is that of the same loss on the network's outputs, which the value scale keeps of order 1.
+        (len(batch.targets) / scale_of(self.network).unit ** 2 * (loss - rule.feel_good * first_value)).backward()
         if math.isfinite(rule.max_grad_norm):
             clip_gradients(self.network, rule.max_grad_norm)
         self.policy.optimizer.step()
@@ -167,11 +174,11 @@ class TorchLearner:
         noise_size = self.network.q_net.noise_size if head.sigma is not None else 0
         batches.conform(head.members, None, noise_size)
         self.policy.set_training_mode(True)
-        count, totals = len(batches.actions), torch.zeros(2, device=self.device)
+        count, totals, pair = len(batches.actions), torch.zeros(2, device=self.device), (self.network, self.target)
         for g in range(count):
             if hasattr(self.policy.optimizer, "track"):
                 self.policy.optimizer.track = g == count - 1
-            with extracting_in(getattr(self.policy, "precision", "float32"), self.network, self.target):
+            with extracting_in(getattr(self.policy, "precision", "float32"), *pair), as_learned(*pair):
                 batch = self._minibatch(batches, g, rule)
                 totals += torch.stack(self._step(batch, rule)).detach()
             if batches.errors is not None and batch.errors is not None:

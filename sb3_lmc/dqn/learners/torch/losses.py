@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sb3_lmc.dqn.learners.protocol import UpdateRule
 from sb3_lmc.dqn.learners.torch.passes import distinct_rows, is_plain_cnn, joined
-from sb3_lmc.networks.q_network import member_values
+from sb3_lmc.networks.q_network import member_values, scale_of
 
 
 class Minibatch(NamedTuple):
@@ -24,6 +24,8 @@ class Minibatch(NamedTuple):
     noise: Tensor | None  # for noisy layers
     weights: Tensor | None = None  # (batch,), the importance weights
     errors: Tensor | None = None  # (batch,), which `td_loss` fills for prioritized replay
+    margins: Tensor | None = None  # (batch,), how far each action should lead all others, or 0
+    masks: Tensor | None = None  # the legal actions, if `margins` need them
 
 
 def best_values(values: Tensor, masks: Tensor | None, chooser: Tensor | None = None) -> Tensor:
@@ -39,9 +41,18 @@ def taken_values(values: Tensor, actions: Tensor) -> Tensor:
     return values.gather(2, actions.expand(len(values), -1).unsqueeze(2)).squeeze(2)
 
 
-def td_losses(values: Tensor, targets: Tensor, huber: bool) -> Tensor:
-    function = torch.nn.functional.smooth_l1_loss if huber else torch.nn.functional.mse_loss
-    return function(values, targets, reduction="none")
+def td_losses(values: Tensor, targets: Tensor, huber: bool, unit: float = 1.0) -> Tensor:
+    """Huber's loss turns from quadratic to linear at an error of `unit`, which is that of the value scale."""
+    if huber:
+        return torch.nn.functional.huber_loss(values, targets, reduction="none", delta=unit)
+    return torch.nn.functional.mse_loss(values, targets, reduction="none")
+
+
+def margin_losses(values: Tensor, actions: Tensor, margins: Tensor, masks: Tensor | None) -> Tensor:
+    """The square of what each action lacks of its margin over the best other legal one (Hester et al. 2018)."""
+    is_rival = torch.arange(values.shape[2], device=values.device) != actions[:, None]
+    rivals = values.masked_fill(~(is_rival if masks is None else is_rival & masks), -torch.inf).max(2).values
+    return (rivals + margins - taken_values(values, actions)).relu().square() * (margins > 0)
 
 
 def weighted_mean(terms: Tensor, weights: Tensor | None) -> Tensor:
@@ -71,7 +82,9 @@ def td_loss(network: nn.Module, batch: Minibatch, rule: UpdateRule) -> tuple[Ten
     current, firsts = _current_and_first_values(network, batch)
     values = taken_values(current, batch.actions)
     note_errors(batch, values)
-    loss = weighted_mean(td_losses(values, batch.targets, rule.huber), batch.member_weights)
+    loss = weighted_mean(td_losses(values, batch.targets, rule.huber, scale_of(network).unit), batch.member_weights)
+    if batch.margins is not None:
+        loss = loss + margin_losses(current, batch.actions, batch.margins, batch.masks).mean()
     if firsts is None:
         return loss, loss.new_zeros(())
     return loss, weighted_mean(best_values(firsts, batch.first_masks), batch.weights)

@@ -9,8 +9,8 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
+from sb3_lmc.networks.cnn import MeanImages
 from sb3_lmc.networks.edits import first_edit
-from sb3_lmc.networks.encoder import MeanImages
 from sb3_lmc.networks.ensemble import EnsembleMLP
 from sb3_lmc.networks.q_network import QNetwork
 

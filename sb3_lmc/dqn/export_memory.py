@@ -1,0 +1,146 @@
+"""The loop breaker of `ExplorerActor.exploit` in exportable operators, with its memory as one tensor."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sb3_lmc.dqn.masks import best_legal
+from sb3_lmc.exploration.state_key import _COARSE_CELLS, StateKey
+
+_PRIME = 2**31 - 1  # A product of two numbers below it fits in an int64, so no runtime's overflow rules matter.
+
+
+def _bands(cells: int, size: int) -> np.ndarray:
+    """(cells, size): which pixels along one axis `observations.shrunk` adds up into each cell."""
+    starts = np.arange(cells) * size // cells
+    return (np.searchsorted(starts, np.arange(size), "right") - 1 == np.arange(cells)[:, None]).astype(float)
+
+
+class _Shrunk(nn.Module):
+    """`observations.shrunk`, for images of this shape."""
+
+    rows: Tensor
+    columns: Tensor
+    divisors: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        rows, columns = _bands(8, shape[1]), _bands(11, shape[2])
+        self.register_buffer("rows", torch.tensor(rows))
+        self.register_buffer("columns", torch.tensor(columns.T.copy()))
+        self.register_buffer("divisors", torch.tensor(32 * shape[0] * np.outer(rows.sum(1), columns.sum(1))))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (self.rows @ images.double().sum(1) @ self.columns / self.divisors).long()
+
+
+class StateHash(nn.Module):
+    """A positive int64 for each observation. Two get the same one if `StateKey.coarse` makes them equal."""
+
+    origin: Tensor
+    exact: Tensor
+    resolution: Tensor
+    jittered: Tensor
+    edges: Tensor
+    reals: Tensor
+    low: Tensor
+    span: Tensor
+    factors: Tensor
+
+    def __init__(self, key: StateKey) -> None:
+        super().__init__()
+        self.names, self.images = list(key.layout.names), list(key.images)
+        self.shrink = nn.ModuleList(
+            nn.Identity() if key.images[name] else _Shrunk(key.layout.forms[name][0]) for name in self.images
+        )
+        exact, jittered = np.flatnonzero(key.exact & ~key.jittered), np.flatnonzero(key.jittered)
+        self.kinds = (len(exact) > 0, len(jittered) > 0, len(key.reals) > 0)
+        # An exported graph can't read a float's bits, so a level is counted in steps far finer than a float32's.
+        size = np.maximum(abs(key.description.low - key.origin), abs(key.description.high - key.origin))[exact]
+        edges = [key.table.upper[key.table.starts[d] : key.table.starts[d + 1]] for d in jittered] if key.table else []
+        depth = max(map(len, edges), default=0)
+        pixels = sum(np.prod(key.layout.forms[name][0]) if key.images[name] else 8 * 11 for name in self.images)
+        width = len(exact) + len(jittered) + len(key.reals) + int(pixels)
+        arrays = {
+            "origin": key.origin.astype(float),
+            "exact": exact,
+            "resolution": 2.0 ** (np.ceil(np.log2(np.where(size > 0, size, 1))) - 32),
+            "jittered": jittered,
+            "edges": np.array([np.pad(one, (0, depth - len(one)), "edge") for one in edges], np.float32),
+            "reals": key.reals,
+            "low": key.low,
+            "span": key.span,
+            "factors": np.random.default_rng(0).integers(1, _PRIME, (2, width)),
+        }
+        for name, array in arrays.items():
+            self.register_buffer(name, torch.tensor(array))
+
+    def forward(self, observations: Any) -> Tensor:
+        named, state = observations if isinstance(observations, dict) else {None: observations}, []
+        has_exact, has_jittered, has_reals = self.kinds
+        if any(self.kinds):
+            rows = torch.cat([named[name].unsqueeze(-1).flatten(1).double() for name in self.names], 1)
+            rows = (rows - self.origin).float()
+        if has_exact:
+            state.append((rows.index_select(1, self.exact).double() / self.resolution).long())
+        if has_jittered:
+            state.append((rows.index_select(1, self.jittered).unsqueeze(-1) > self.edges).long().sum(-1))
+        if has_reals:
+            state.append(((rows.index_select(1, self.reals) - self.low) / self.span * _COARSE_CELLS).floor().long())
+        state += [shrink(named[name]).flatten(1).long() for name, shrink in zip(self.images, self.shrink, strict=True)]
+        digests = ((torch.cat(state, 1) % _PRIME).unsqueeze(1) * self.factors % _PRIME).sum(-1) % _PRIME
+        return digests[:, 0] * _PRIME + digests[:, 1] + 1
+
+
+class LoopBreaker(nn.Module):
+    """Chooses the best legal action, once the episode's earlier tries of each in this state are held against it.
+
+    The memory is int64 (batch, slots, 1 + actions), and all zeros when an episode begins. A slot holds a state's hash
+    and the tries of each action. A full memory is cleared, as `predict`'s is.
+
+    :param key: Says which observations are the same state.
+    :param weight: What a try costs, as a share of the spread of the legal actions' values.
+    :param repeats: How many tries cost nothing.
+    :param slots: How many states the memory holds.
+    """
+
+    weight: Tensor
+    slots: Tensor
+    actions: Tensor
+
+    def __init__(self, key: StateKey, weight: float, repeats: int, slots: int, n_actions: int) -> None:
+        super().__init__()
+        self.state_hash, self.repeats = StateHash(key), min(repeats, _PRIME)
+        self.size, self.n_actions = slots, n_actions
+        self.register_buffer("weight", torch.tensor([weight], dtype=torch.float64))
+        self.register_buffer("slots", torch.arange(slots))
+        self.register_buffer("actions", torch.arange(n_actions))
+
+    def locate(self, observations: Any, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """The memory with a slot for each row's state, and that slot as a one-hot (batch, slots, 1)."""
+        memory = memory * (memory[:, -1:, :1] == 0).long()
+        keys, key = memory[:, :, 0], self.state_hash(observations).unsqueeze(1)
+        known = (keys == key).long()
+        first_free = (self.slots == (keys > 0).long().sum(1, keepdim=True)).long()
+        new = first_free * (1 - known.sum(1, keepdim=True))
+        return torch.cat([(keys + new * key).unsqueeze(-1), memory[:, :, 1:]], 2), (known + new).unsqueeze(-1)
+
+    def scores(self, values: Tensor, legal: Tensor, memory: Tensor, slot: Tensor) -> Tensor:
+        """The values, less the cost of the tries in the slot that `locate` gave."""
+        values, excess = values.double(), ((memory[:, :, 1:] * slot).sum(1) - self.repeats).double().clamp(min=0)
+        low = values.masked_fill(~legal, torch.inf).amin(1, keepdim=True)
+        spread = values.masked_fill(~legal, -torch.inf).amax(1, keepdim=True) - low
+        spread = spread.masked_fill(spread == 0, 1)
+        # With a weight such as 0.5, the best action falls exactly to the worst. As shares of the spread the two then
+        # tie in every runtime, where in Q's units the last bit of Q would decide.
+        return ((values - low) / spread - self.weight * excess) * spread
+
+    def forward(self, observations: Any, values: Tensor, masks: Tensor | None, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's action, counted from 0, and the next memory."""
+        legal = torch.ones_like(values, dtype=torch.bool) if masks is None else masks
+        memory, slot = self.locate(observations, memory)
+        chosen = best_legal(self.scores(values, legal, memory, slot), legal)
+        tries = memory[:, :, 1:] + slot * (self.actions == chosen.unsqueeze(1)).long().unsqueeze(1)
+        return chosen, torch.cat([memory[:, :, :1], tries], 2)

@@ -1,0 +1,104 @@
+"""Tells the coordinates that are part of the agent's state from clocks, noise and gauges that only run down.
+
+1. A coordinate that changes on under a tenth of the steps is state. It may be a door that nobody has opened yet.
+2. Another is moved by the agent if, at a given value of its own, its change depends on the action.
+3. So is one whose change depends on the value of one that the agent moves, as a position's does on a velocity. This
+   is not asked of one that forgets its value at each step.
+4. One that the agent moves is state, unless nearly all of its changes go one way, as a battery's do.
+5. Nor is a pair that turns by itself, as a clock's sine and cosine do. To rule 2 it might seem moved.
+
+Dependence is a χ² test at p < 1e-6, made within each of the coordinate's own values. So it also holds for actions that
+are not random: a policy may react to a die, but the next throw doesn't depend on the action.
+"""
+
+import numpy as np
+from scipy.special import chdtrc, rel_entr
+
+from sb3_lmc.exploration.coordinates import FEW_LEVELS, Description
+
+# The roles of a coordinate.
+STATE, MOVED, ONE_WAY, UNMOVED = range(4)
+_OFTEN, _BINS, _SIGNIFICANCE, _ONE_WAY_SHARE = 0.1, 6, 1e-6, 0.95
+_MOST_CAUSES = 24  # that rule 3 tries in one pass
+_FEWEST_STEPS = 500  # With fewer, the tests would miss too much, and all coordinates count as state.
+_MOST_PAIRED = 512
+
+
+def _binned(values: np.ndarray, most: int) -> np.ndarray:
+    """A number from 0 for each value: that of the value itself if there are at most `most`, or else of its quantile."""
+    distinct, numbers = np.unique(values, return_inverse=True)
+    return (
+        numbers if len(distinct) <= most else np.searchsorted(np.quantile(values, np.arange(1, _BINS) / _BINS), values)
+    )
+
+
+def _depends(effect: np.ndarray, cause: np.ndarray, strata: np.ndarray) -> bool:
+    shape = (strata.max() + 1, effect.max() + 1, cause.max() + 1)
+    table = np.bincount(np.ravel_multi_index((strata, effect, cause), shape), minlength=np.prod(shape)).reshape(shape)
+    rows, columns, totals = table.sum(2), table.sum(1), table.sum((1, 2))
+    expected = rows[:, :, None] * columns[:, None] / np.maximum(totals, 1)[:, None, None]
+    # One step in a rare cell can make Pearson's statistic huge, and many nearly empty cells inflate the likelihood
+    # ratio. The smaller of the two has neither fault.
+    pearson = ((table - expected) ** 2 / np.maximum(expected, 1e-12)).sum((1, 2)) * (1 - 1 / np.maximum(totals, 1))
+    statistic = np.minimum(pearson, 2 * rel_entr(table, expected).sum((1, 2))).sum()
+    choices = np.maximum(np.count_nonzero(rows, 1) - 1, 0) * np.maximum(np.count_nonzero(columns, 1) - 1, 0)
+    return bool(choices.any() and chdtrc(choices.sum(), statistic) < _SIGNIFICANCE)
+
+
+def _snapped(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    return levels[np.searchsorted(levels[1:] / 2 + levels[:-1] / 2, values)] if len(levels) else values
+
+
+def _turning(now: np.ndarray, then: np.ndarray, among: list[int]) -> list[int]:
+    """The coordinates in pairs whose changes are exactly linear in the pair's own values."""
+    values, changes = (rows - rows.mean(0) for rows in (now[:, among], then[:, among] - now[:, among]))
+    values, changes = (rows / np.maximum(np.linalg.norm(rows, axis=0), 1e-300) for rows in (values, changes))
+    overlap, other = values.T @ values, changes.T @ values
+    own = other.diagonal()[:, None]
+    # The share of the row's change that its own value and the column's explain.
+    explained = (own**2 + other**2 - 2 * own * other * overlap) / np.maximum(1 - overlap**2, 1e-9)
+    return [d for d, found in zip(among, (np.minimum(explained, explained.T) > 0.999).any(1), strict=True) if found]
+
+
+def roles(
+    description: Description, now: np.ndarray, then: np.ndarray, actions: np.ndarray, earlier: np.ndarray | None = None
+) -> np.ndarray:
+    """Each coordinate's role, from (transitions, D) observations before and after these actions.
+
+    :param earlier: The roles that earlier data gave. A coordinate that the agent has been seen to move stays so.
+    """
+    found = np.full(now.shape[1], STATE)
+    if len(now) < _FEWEST_STEPS:
+        return found if earlier is None else earlier
+    values, changes, strata, one_way, white = {}, {}, {}, set(), set()
+    for d, levels in enumerate(description.levels):
+        before = _snapped(now[:, d], levels)
+        change = _snapped(then[:, d], levels) - before
+        if (moves := np.count_nonzero(change)) >= _OFTEN * len(now):
+            # A clock's steps differ by rounding, which depends on the time.
+            steps = np.round(change / np.median(np.abs(change[change != 0])) * 50)
+            values[d], changes[d] = before, _binned(steps, _BINS)
+            strata[d] = _binned(
+                before, len(levels) if len(levels) <= FEW_LEVELS or len(actions) > 8 * len(levels) else 0
+            )
+            one_way |= {d} if max(np.sum(change > 0), np.sum(change < 0)) >= _ONE_WAY_SHARE * moves else set()
+            white |= {d} if np.var(change) > 1.5 * np.var(before) else set()
+    for d in _turning(now, then, sorted(values.keys() - white)[:_MOST_PAIRED]):
+        found[d] = UNMOVED
+        del values[d]
+    moved = {d for d in values if earlier is not None and earlier[d] in (MOVED, ONE_WAY)}
+    moved |= {d for d in values.keys() - moved if _depends(changes[d], _binned(actions, FEW_LEVELS), strata[d])}
+    new = sorted(moved)
+    while new:
+        causes, left = [_binned(values[d], _BINS) for d in new[:_MOST_CAUSES]], sorted(values.keys() - moved - white)
+        new = [d for d in left if any(_depends(changes[d], cause, strata[d]) for cause in causes)]
+        moved |= set(new)
+    for d in values:
+        found[d] = UNMOVED if d not in moved else ONE_WAY if d in one_way else MOVED
+    return found
+
+
+def state_coordinates(description: Description, found: np.ndarray) -> np.ndarray:
+    """Which coordinates count, given their roles. If none that varies would, the nearest kind takes their place."""
+    varies = description.counts() != 1
+    return found <= next((role for role in (MOVED, ONE_WAY) if (varies & (found <= role)).any()), UNMOVED)

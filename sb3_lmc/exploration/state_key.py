@@ -1,0 +1,130 @@
+"""The state key: what counts as the same state, for counts, episodic bonuses and the loop breaker."""
+
+from typing import Any
+
+import numpy as np
+
+from sb3_lmc.exploration.coordinates import FEW_LEVELS, Description
+from sb3_lmc.exploration.influence import ONE_WAY, UNMOVED
+from sb3_lmc.exploration.levels import LevelTable
+from sb3_lmc.exploration.observations import Layout, hashes, recur, shrunk
+
+_COARSE_CELLS = 16  # across a real coordinate's range, so that states recur within an episode
+_IMAGE_WEIGHT = 100  # An image counts as this many coordinates.
+
+
+class StateKey:
+    """Levels count exactly, and real numbers by their cell. An image counts exactly if images recur, or else shrunken.
+
+    Build one with `StateKey.of`. These arguments are plain data, which `state_dict` gives back.
+
+    :param forms: The shape and the dtype of each part, by its name.
+    :param with_images: Whether images are among the coordinates. They are counted as images anyway.
+    :param described: The fields of the coordinates' `Description`.
+    :param counted: Which coordinates are part of the state, and `exact` which of those are counted by their level.
+    :param images: For each image, whether it is counted exactly.
+    :param categorical: The part of `exactness` that is for states made of many things at once, such as a view of a
+        grid. The rest is for states that are an index, in any form.
+    :ivar reals: The coordinates that are counted by cells.
+    :ivar exactness: From 0 for real numbers to 1 for levels: how far states can be told apart exactly.
+    """
+
+    def __init__(
+        self,
+        forms: dict[Any, tuple[tuple[int, ...], str]],
+        with_images: bool,
+        described: dict[str, Any],
+        counted: np.ndarray,
+        exact: np.ndarray,
+        images: dict[Any, bool],
+        categorical: float = 0.0,
+    ) -> None:
+        self.layout, self.description = Layout(forms, with_images), (description := Description(**described))
+        self.counted, self.exact, self.images, self.categorical = counted, exact, images, categorical
+        self.origin, self.reals = description.origin() * counted, np.flatnonzero(counted & ~exact)
+        self.low = (description.low - self.origin)[self.reals].astype(np.float32)
+        self.span = np.maximum(description.high - description.low, 1e-30)[self.reals].astype(np.float32)
+        self.jittered = exact & description.jittered
+        jittered = [one if flag else one[:0] for one, flag in zip(description.levels, self.jittered, strict=True)]
+        self.table = LevelTable(jittered, self.origin) if self.jittered.any() else None
+        self.is_whole = bool(exact.all() and self.table is None and all(images.values()))
+        sharp = np.count_nonzero(exact & (description.counts() > 1)) + _IMAGE_WEIGHT * sum(images.values())
+        blurred = len(self.reals) + _IMAGE_WEIGHT * (len(images) - sum(images.values()))
+        self.exactness = float(sharp / (sharp + blurred)) ** 2 if blurred else 1.0
+
+    @classmethod
+    def of(cls, layout: Layout, description: Description, counted: np.ndarray, sample: Any) -> "StateKey":
+        """The key that counts these coordinates, and any images. A `sample` of observations shows what recurs."""
+        counted, counts, rows = (
+            counted.copy(),
+            description.counts(),
+            layout.rows(sample, description.origin() * counted),
+        )
+        for name in set(layout.images) & set(layout.names):
+            counted[layout.slices[name]] = False
+        many = counted & (counts > FEW_LEVELS)
+        exact = counted & (counts > 0) & (~many | (many.any() and recur(rows[:, many])))
+        pixels = {name: layout.part(sample, name) for name in layout.images}
+        # A large grid of categories has the form of an image, but would shrink to a single shade.
+        images = {name: bool(part.max() < FEW_LEVELS or recur(part)) for name, part in pixels.items()}
+        key = cls(layout.forms, layout.with_images, description.state_dict(), counted, exact, images)
+        levels = key._levels(rows)
+        unusual = np.count_nonzero(levels != np.median(levels, 0), 1).mean() + _IMAGE_WEIGHT * len(images)
+        key.categorical = key.exactness * float(np.clip(unusual - 1, 0, 1))
+        return key
+
+    def state_dict(self) -> dict[str, Any]:
+        """The arguments from which `StateKey(**state)` makes it again."""
+        state = {name: getattr(self, name) for name in ("counted", "exact", "images", "categorical")}
+        return state | {
+            "forms": self.layout.forms,
+            "with_images": self.layout.with_images,
+            "described": self.description.state_dict(),
+        }
+
+    def signature(self) -> tuple:
+        """Keys with equal signatures give the same hash to the same state."""
+        arrays = (self.exact, self.jittered, self.reals, self.origin, np.array(self.is_whole))
+        return (*(array.tobytes() for array in arrays), *self.images.items())
+
+    def _levels(self, rows: np.ndarray) -> np.ndarray:
+        rows = rows if self.table is None else np.where(self.jittered, self.table.nearest(rows), rows)
+        return np.where(self.exact, rows, np.float32(0))
+
+    def _with_images(self, rows: np.ndarray, observations: Any) -> dict[int, np.ndarray]:
+        found = self.layout.split(rows, self.counted)
+        for name, recurs in self.images.items():
+            found.append(
+                self.layout.part(observations, name) if recurs else shrunk(self.layout.part(observations, name))
+            )
+        return dict(enumerate(found or [np.zeros((len(rows), 1), np.uint8)]))
+
+    def coarse(self, observations: Any) -> Any:
+        """A batch with nothing but its state in it, in the shapes of its parts. A real number becomes its cell."""
+        if self.is_whole:
+            return observations
+        rows = self.layout.rows(observations, self.origin)
+        state = self._levels(rows)
+        state[:, self.reals] = np.floor((rows[:, self.reals] - self.low) / self.span * _COARSE_CELLS) + 0
+        return self._with_images(state, observations)
+
+    def fine(self, observations: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        """For each of a batch: a hash of its levels and images, and its real numbers if it has any."""
+        if self.is_whole:
+            return hashes(observations), None
+        rows = self.layout.rows(observations, self.origin)
+        digests = hashes(self._with_images(self._levels(rows), observations))
+        return digests, rows[:, self.reals] if len(self.reals) else None
+
+    def summary(self, roles: np.ndarray | None) -> str:
+        """In words, what is counted and what is left out."""
+        groups = {"counts exactly": self.exact, "counts by cells": self.counted & ~self.exact}
+        if roles is not None:
+            groups["leaves out, since its actions don't move them,"] = ~self.counted & (roles == UNMOVED)
+            groups["leaves out, since they only move one way,"] = ~self.counted & (roles == ONE_WAY)
+        found = [f"{verb} {self.layout.in_words(group)}" for verb, group in groups.items() if group.any()]
+        for name, recurs in self.images.items():
+            found.append(
+                f"counts {'the image' if name is None else repr(name)} {'exactly' if recurs else 'in a shrunken form'}"
+            )
+        return f"The explorer {'; '.join(found)}."
