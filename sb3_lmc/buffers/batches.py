@@ -23,7 +23,7 @@ class Batches:
     rows: np.ndarray  # (R,) the distinct observations, as `read` knows them
     read: Callable[[np.ndarray], Observation]  # rows -> observations, normalised as the network sees them
     observations: np.ndarray  # (2 or 3, G, B) positions in `rows`: CURRENT, NEXT and, if asked for, FIRST
-    actions: np.ndarray  # (G, B) int64, counted from 0
+    actions: np.ndarray  # (G, B) int64, counted from 0. For factored heads, (G, B, dimensions).
     returns: np.ndarray  # (G, B) float32
     discounts: np.ndarray  # (G, B) float32, 0 after termination
     slots: np.ndarray | None = None  # (G, B) where in the buffer each transition is
@@ -39,16 +39,22 @@ class Batches:
     futures: np.ndarray | None = None  # (G, B) float32. Likewise, it gets the values that the targets bootstrap from.
     margins: np.ndarray | None = None  # (G, B) float32, how far each action should lead all others, or 0
 
-    def conform(self, members: int, actions: int | None, noise_size: int) -> None:
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(G, B)."""
+        return self.actions.shape[:2]
+
+    def conform(self, members: int, actions: int | None, noise_size: int, dimensions: int = 0) -> None:
         """Give each array its shape and dtype, or refuse it. A subclass's hook or buffer may have set any of them.
 
         :param members: The network's chains or heads.
         :param actions: Its number of actions, or None to take the masks'.
         :param noise_size: The factors that its noisy layers take.
+        :param dimensions: Those of its factored heads, or 0.
         """
-        shape = self.actions.shape
+        shape = self.shape
         self.observations = _conformed("observations", self.observations, (len(self.observations), *shape), np.int64)
-        self.actions = _conformed("actions", self.actions, shape, np.int64)
+        self.actions = _conformed("actions", self.actions, (*shape, dimensions) if dimensions else shape, np.int64)
         self.returns = _conformed("returns", self.returns, shape)
         self.discounts = _conformed("discounts", self.discounts, shape)
         if not (self.step_fractions is self.weights is self.errors is self.futures is self.margins is None):
@@ -96,12 +102,13 @@ def from_samples(samples: Any, gamma: float) -> Batches:
         table = join(samples.observations, samples.next_observations)
     given, weights = getattr(samples, "discounts", None), getattr(samples, "weights", None)
     discounts = (1 - samples.dones) * (gamma if given is None else given)
-    rows = np.arange(2 * len(samples.actions))
+    size, actions = len(samples.actions), per_transition(samples.actions, np.int64)
+    rows = np.arange(2 * size)
     return Batches(
         rows=rows,
         read=read,
         observations=rows.reshape(2, 1, -1),
-        actions=per_transition(samples.actions, np.int64),
+        actions=actions if actions.size == size else actions.reshape(1, size, -1),
         returns=per_transition(samples.rewards, np.float32),
         discounts=per_transition(discounts, np.float32),
         weights=None if weights is None else per_transition(weights, np.float32),

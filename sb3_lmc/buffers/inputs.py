@@ -32,11 +32,13 @@ class TransitionReader:
             type(obs) is type(next_obs) is type(action) is type(reward) is type(done) is np.ndarray
             and obs.shape == next_obs.shape == shape
             and obs.dtype is next_obs.dtype is dtype
-            and action.shape == reward.shape == done.shape == each == (len(infos),)
+            and reward.shape == done.shape == each == (len(infos),)
             and reward.dtype.kind == "f"
-            and 0 <= min(numbers := action.tolist()) <= max(numbers) < self.numbering.count
         ):  # as a VecEnv gives them
-            return obs, next_obs, numbers, reward.tolist(), done.tolist()
+            if self.numbering.groups:
+                return obs, next_obs, self._choices(action), reward.tolist(), done.tolist()
+            if action.shape == each and 0 <= min(numbers := action.tolist()) <= max(numbers) < self.numbering.count:
+                return obs, next_obs, numbers, reward.tolist(), done.tolist()
         return self._observations(obs), self._observations(next_obs), *self._outcomes(action, reward, done, infos)
 
     def _observations(self, given: Any) -> Observation:
@@ -55,23 +57,38 @@ class TransitionReader:
             return array.reshape(shape)
         raise InputError(f"`add` needs a batch of observations of shape {shape}, not {array.shape}.")
 
-    def _outcomes(self, action: Any, reward: Any, done: Any, infos: Any) -> tuple[list, list, list]:
-        actions, rewards, dones = np.asarray(action), np.asarray(reward), np.asarray(done)
-        table = self.numbering.table
+    def _choices(self, action: Any) -> np.ndarray:
+        """Factored actions, as (envs, dimensions)."""
+        groups, given = self.numbering.groups, np.asarray(action)
+        if given.size != self.n_envs * len(groups):
+            raise InputError(f"`add` needs {len(groups)} choices for each of {self.n_envs} envs, not {given.shape}.")
+        choices = given.reshape(self.n_envs, -1)
+        if np.count_nonzero((choices < 0) | (choices >= groups)):
+            raise InputError(f"`add` counts the {list(groups)} choices of the dimensions from 0, and got {given}.")
+        return choices
+
+    def _numbers(self, action: Any) -> list[int]:
+        actions, table = np.asarray(action), self.numbering.table
         if table is not None and (actions.size > self.n_envs or (actions.ndim > 1 and table[0].size == 1)):
             actions = self.numbering.numbers(actions)
-        if not self.n_envs == actions.size == rewards.size == dones.size:
-            if self.n_envs != actions.size or {rewards.size, dones.size} - {1, self.n_envs}:
+        if len(numbers := actions.ravel().tolist()) != self.n_envs:
+            raise InputError(f"`add` needs an action, a reward and a `done` for each of {self.n_envs} envs.")
+        if min(numbers) < 0 or max(numbers) >= self.numbering.count:
+            raise InputError(f"`add` counts actions from 0 to {self.numbering.count - 1}, and got {numbers}.")
+        return numbers
+
+    def _outcomes(self, action: Any, reward: Any, done: Any, infos: Any) -> tuple[Any, list, list]:
+        actions = self._choices(action) if self.numbering.groups else self._numbers(action)
+        rewards, dones = np.asarray(reward), np.asarray(done)
+        if not self.n_envs == rewards.size == dones.size:
+            if {rewards.size, dones.size} - {1, self.n_envs}:
                 raise InputError(f"`add` needs an action, a reward and a `done` for each of {self.n_envs} envs.")
             rewards, dones = np.resize(rewards, self.n_envs), np.resize(dones, self.n_envs)
         if len(infos) != self.n_envs or isinstance(infos, dict):
             raise InputError(f"`add` needs `infos` as a list of {self.n_envs} dicts, one for each env.")
-        numbers = actions.ravel().tolist()
-        if min(numbers) < 0 or max(numbers) >= self.numbering.count:
-            raise InputError(f"`add` counts actions from 0 to {self.numbering.count - 1}, and got {numbers}.")
         if rewards.dtype.kind not in "fiub":
             rewards = rewards.astype(np.float32)
-        return numbers, rewards.ravel().tolist(), dones.ravel().tolist()
+        return actions, rewards.ravel().tolist(), dones.ravel().tolist()
 
     def masks(self, given: Any) -> np.ndarray | None:
         """The `given` masks as a boolean (envs, actions) array, or None."""

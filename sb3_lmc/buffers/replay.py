@@ -47,7 +47,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
 
     :param buffer_size: The transitions that it holds, over all envs.
     :param observation_space: Any space of numbers, or a Dict of them.
-    :param action_space: Discrete, MultiDiscrete or MultiBinary.
+    :param action_space: Discrete, MultiDiscrete or MultiBinary. For a Box, the agents give the space of its levels.
     :param device: Where `sample` puts its tensors.
     :param n_envs: The transitions in each `add`.
     :param optimize_memory_usage: Has no effect: every observation is stored once anyway.
@@ -56,6 +56,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
     :param gamma: The discount factor.
     :param even: Draw uniformly over distinct (observation, action) pairs, not over transitions.
     :param stacks: See `share_frames`. The agents find them by themselves.
+    :param factored: Store each dimension's choice, and not the number of the combination.
     """
 
     def __init__(
@@ -71,11 +72,15 @@ class EpisodeReplayBuffer(ReplayBuffer):
         gamma: float = 0.99,
         even: bool = False,
         stacks: dict[Any, tuple[int, int]] | None = None,
+        factored: bool = False,
     ) -> None:
-        numbering = ActionNumbers(action_space)
+        if isinstance(action_space, spaces.Box):
+            raise InputError("This buffer holds numbered actions. For a Box, give it the MultiDiscrete of the levels.")
+        numbering = ActionNumbers(action_space, heads="factored" if factored else "joint")
+        self.factored = bool(numbering.groups)
         self.n_actions, size = numbering.count, max(buffer_size // n_envs, 1)
         # ReplayBuffer.__init__ would allocate two copies of every observation.
-        BaseBuffer.__init__(self, size, observation_space, spaces.Discrete(self.n_actions), device, n_envs)
+        BaseBuffer.__init__(self, size, observation_space, numbering.numbered_space, device, n_envs)
         self.action_space, self._reader = action_space, TransitionReader(observation_space, numbering, n_envs)
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
@@ -107,7 +112,8 @@ class EpisodeReplayBuffer(ReplayBuffer):
         parts = parts_of(self.observation_space)
         self.store = ObservationStore({name: self._make_column(name, part) for name, part in parts.items()})
         # Untouched zeros take no memory. A buffer that can't fit is refused only when it is used.
-        self._allocate(self.buffer_size if _BYTES * self.buffer_size * self.n_envs < available_memory() else 0)
+        needed = (_BYTES + 8 * (self.action_dim - 1)) * self.buffer_size * self.n_envs
+        self._allocate(self.buffer_size if needed < available_memory() else 0)
         self._surely_fits = False
         self._checked_bytes = 0
         self._drawn = np.zeros(0, np.int64)
@@ -130,7 +136,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
     def _allocate(self, size: int) -> None:
         shape = (size, self.n_envs)
         self.rows = np.zeros((*shape, 3), np.int32)  # in the store: CURRENT, NEXT, FIRST
-        self.actions = np.zeros((*shape, 1), np.int64)
+        self.actions = np.zeros((*shape, self.action_dim), np.int64)
         self.rewards, self.dones, self.timeouts = (np.zeros(shape, np.float32) for _ in range(3))
         self.ends = np.zeros(shape, bool)  # no later transition of this episode is stored
         # Each slot's pair and reward as `pairs` was told them, since a user may edit `actions` and `rewards`.
@@ -141,9 +147,8 @@ class EpisodeReplayBuffer(ReplayBuffer):
     def _check_memory(self, obs: Observation, next_obs: Observation, masked: bool) -> None:
         """Refuse to store these unless a buffer full of their like fits. One-hot observations take little room."""
         capacity = self.buffer_size * self.n_envs
-        beside = capacity * (
-            _BYTES + self.selector.slot_bytes + _INDEXED_BYTES * (self.pairs is not None) + 2 * self.n_actions * masked
-        )
+        of_actions = 8 * (self.action_dim - 1) + 2 * self.n_actions * masked
+        beside = capacity * (_BYTES + self.selector.slot_bytes + _INDEXED_BYTES * (self.pairs is not None) + of_actions)
         needed = beside + max(self.store.expected_bytes(obs), self.store.expected_bytes(next_obs))
         if needed <= self._checked_bytes:
             return
@@ -215,10 +220,11 @@ class EpisodeReplayBuffer(ReplayBuffer):
     def _index(self, pairs: PairIndex, slot: int) -> None:
         terminated = self.dones.item(slot) > self.timeouts.item(slot)
         successor = -1 if terminated else self.rows.item(3 * slot + NEXT)
-        key, reward = (
-            self.rows.item(3 * slot + CURRENT) * self.n_actions + self.actions.item(slot),
-            self.rewards.item(slot),
-        )
+        row, reward = self.rows.item(3 * slot + CURRENT), self.rewards.item(slot)
+        if self.factored:
+            key = hash((row, *self.actions_at(slot).tolist()))
+        else:
+            key = row * self.n_actions + self.actions.item(slot)
         assert self.keys is not None and self.first_rewards is not None
         self.keys.flat[slot], self.first_rewards.flat[slot] = key, reward
         pairs.add(key, slot, reward, successor)
@@ -235,6 +241,13 @@ class EpisodeReplayBuffer(ReplayBuffer):
         if self.keys is not None:
             return self.keys.take(slots)
         return self.rows.take(3 * slots + CURRENT).astype(np.int64) * self.n_actions + self.actions.take(slots)
+
+    def actions_at(self, slots: Any) -> np.ndarray:
+        """The numbered actions in some slots. Factored ones have a last axis for the dimensions.
+
+        :param slots: Integers below `size() * n_envs`.
+        """
+        return self.actions.reshape(-1, self.action_dim).take(slots, 0) if self.factored else self.actions.take(slots)
 
     def observations_recur(self) -> bool:
         """Whether most transitions revisit a stored observation. It takes `pairs` to find every repeat."""
@@ -263,7 +276,8 @@ class EpisodeReplayBuffer(ReplayBuffer):
 
         :param obs: Each env's observation before the step.
         :param next_obs: Its observation after the step, before any reset.
-        :param action: Counted from 0, whatever the space's `start`. A combination may be given as the env takes it.
+        :param action: Counted from 0, whatever the space's `start`. A combination may be given as the env takes it,
+            unless the buffer is `factored`.
         :param reward: Its reward.
         :param done: Whether its episode ended.
         :param infos: Its info, in which "TimeLimit.truncated" marks a time limit.
@@ -349,7 +363,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
             rows=rows,
             read=partial(self._read, env),
             observations=observations.reshape(kinds, *slots.shape),
-            actions=self.actions.take(slots),
+            actions=self.actions_at(slots),
             returns=returns.reshape(slots.shape),
             discounts=discounts.reshape(slots.shape),
             slots=slots,
@@ -368,7 +382,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
         starts = self.ends.take(before)
         is_first = self.rows.take(3 * slots + CURRENT) == self.rows.take(3 * slots + FIRST)
         masks = np.where(starts[..., None], both[slots, 1] & is_first[..., None], both[before, 0])
-        np.put_along_axis(masks, self.actions.take(slots)[..., None], True, -1)
+        np.put_along_axis(masks, self._reader.numbering.outputs(self.actions_at(slots)), True, -1)
         return masks
 
     def trail(self, slots: np.ndarray, steps: int, gamma: float) -> tuple[np.ndarray, np.ndarray]:
@@ -436,7 +450,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
 
         dones = (batches.discounts == 0).astype(np.float32)
         numbers = (batches.actions, dones, batches.returns, batches.discounts)
-        actions, *rest = (self.to_torch(values.reshape(-1, 1)) for values in numbers)
+        actions, *rest = (self.to_torch(values.reshape(len(slots), -1)) for values in numbers)
         kind = DictReplayBufferSamples if isinstance(self.observation_space, spaces.Dict) else ReplayBufferSamples
         return kind(observations(CURRENT), actions, observations(NEXT), *rest)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from sb3_lmc.buffers.selectors import SAVED_SELECTORS, EvenSelector, Selector
 
-REPLAY_FORMAT = 2
+REPLAY_FORMAT = 3
 ARRAYS = ("rows", "actions", "rewards", "dones", "timeouts", "ends", "masks", "keys", "first_rewards", "marks")
 _ARGUMENTS = (
     "observation_space",
@@ -20,6 +20,7 @@ _ARGUMENTS = (
     "gamma",
     "even",
     "stacks",
+    "factored",
 )
 
 
@@ -58,12 +59,12 @@ def state_of(buffer: Any, own_attributes: Set[str]) -> dict[str, Any]:
 
 
 def fill(buffer: Any, state: dict[str, Any]) -> None:
-    """Put a state of format 1 or 2 into an empty buffer that was built from its arguments."""
+    """Put a state of any format into an empty buffer that was built from its arguments."""
     buffer.index_pairs(buffer.even, state["pairs"] is not None)
     arrays, fits_in_memory = {"keys": None, "first_rewards": None} | state["arrays"], len(buffer.rows) > 0
     buffer.pos, buffer.full = state["position"]
     buffer.added, buffer._open = state.get("added", buffer.size()), state["open"]
-    entries = {"rows": (3,), "actions": (1,), "masks": (2, buffer.n_actions)}
+    entries = {"rows": (3,), "actions": (buffer.action_dim,), "masks": (2, buffer.n_actions)}
     for name, array in arrays.items():
         if array is not None and array.shape != (buffer.size(), buffer.n_envs, *entries.get(name, ())):
             raise ValueError(f"its {name} have the shape {array.shape}")

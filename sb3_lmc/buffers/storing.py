@@ -83,7 +83,7 @@ def write_step(buffer: Any, step: tuple, infos: list[dict[str, Any]], masks: Any
         buffer._open[env] = (next_row, next_contents, first_row, first_mask)
         rows = buffer.rows[place]
         rows[0], rows[1], rows[2] = row, next_row, first_row
-        buffer.actions[position, env, 0], buffer.rewards[place] = actions[env], rewards[env]
+        buffer.actions[place], buffer.rewards[place] = actions[env], rewards[env]
         buffer.dones[place], buffer.timeouts[place], buffer.ends[place] = float(dones[env]), 0.0, True
         if buffer.masks is not None:
             buffer.masks[position, env, 0] = True if next_masks is None else next_masks[env]
@@ -141,7 +141,8 @@ def _write_together(buffer: Any, step: tuple, infos: list[dict[str, Any]]) -> No
         references[row] += 1
     buffer._open = list(zip(next_rows, next_contents, first_rows, first_masks, strict=True))
     buffer.rows[position] = np.ndarray((len(obs), 3), np.intc, struct.pack(f"{len(named)}i", *named), order="F")
-    buffer.actions[position, :, 0], buffer.rewards[position], buffer.dones[position] = actions, rewards, dones
+    buffer.actions[position, :, slice(None) if buffer.factored else 0] = actions
+    buffer.rewards[position], buffer.dones[position] = rewards, dones
     buffer.timeouts[position], buffer.ends[position] = 0, True
     for env in itertools.compress(range(len(obs)), dones):
         _end_episode(buffer, env, infos[env])

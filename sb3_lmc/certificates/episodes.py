@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, Ve
 from sb3_lmc.certificates.players import Player
 from sb3_lmc.common.checks import InputError, integer
 from sb3_lmc.episodic.stepping import DirectStepper, episode_limit, held_at, in_each_env, stepper_for
+from sb3_lmc.episodic.vector_envs import RESET_STEP, as_vec_env, has_attr, try_seed
 from sb3_lmc.persistence.env_state import layers_of
 from sb3_lmc.persistence.generators import generators_kept
 from sb3_lmc.tabular import random_streams, wrappers
@@ -31,8 +32,8 @@ def vectorised(env: Any, seed: int | None) -> Iterator[tuple[VecEnv, np.random.G
     with contextlib.ExitStack() as undo:
         if isinstance(env, str):
             env = undo.enter_context(gym.make(env))
-        if not isinstance(env, gym.Env | VecEnv):
-            raise InputError(f"`env` must be a Gymnasium env, its id, or an SB3 VecEnv, not a {type(env).__name__}.")
+        if not isinstance(env := as_vec_env(env, monitor=False), gym.Env | VecEnv):
+            raise InputError(f"`env` must be a Gymnasium env, its id, or a vector env, not a {type(env).__name__}.")
         envs = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
         undo.enter_context(held_at(envs, "update_running_mean", False))
         for normaliser in (layer for layer in layers_of(envs) if isinstance(layer, VecNormalize)):
@@ -46,7 +47,11 @@ def vectorised(env: Any, seed: int | None) -> Iterator[tuple[VecEnv, np.random.G
         for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in devices)):
             generator.manual_seed(for_torch)
         random_streams.reseed(envs, for_envs)
-        envs.seed(for_envs + envs.num_envs)
+        if not try_seed(envs, for_envs + envs.num_envs):
+            raise InputError(
+                "The vector env has no `seed` method, so it might repeat the episodes that the policy was trained or "
+                "chosen on. Give it one that reseeds its envs, or pass the envs that it wraps."
+            )
         random_streams.refuse_shared_streams(envs)
         envs.seed(for_envs)
         yield envs, rng
@@ -68,12 +73,12 @@ class Referee:
     def __init__(self, env: VecEnv, horizon: int | None) -> None:
         self._env, self._cut, self._limit = env, horizon, episode_limit(env)
         # The ALE ends a game by itself, after a set number of frames.
-        if horizon is None and self._limit is None and not env.has_attr("ale"):
+        if horizon is None and self._limit is None and not has_attr(env, "ale"):
             raise InputError("The env has no time limit, and an episode may never end. Give `horizon`, or add one.")
         self.horizon = min(filter(None, (horizon, self._limit)), default=None)
         # A Monitor sees the rewards before they are clipped or shaped, but a VecMonitor overwrites its report.
         self._monitored = all(env.env_is_wrapped(Monitor)) and not is_vecenv_wrapped(env, VecMonitor)
-        self._lives = env.has_attr("was_real_done")
+        self._lives = has_attr(env, "was_real_done")
         if self._lives and (horizon is not None or not self._monitored):
             raise InputError("The env ends an episode at each lost life. Make it with `terminal_on_life_loss=False`.")
         self._reshaped = self._unreported = self._reported = False
@@ -105,6 +110,8 @@ class Referee:
                         actions[slot] = action
             fresh = []
             for slot, (_, reward, terminated, truncated, info) in enumerate(stepper.step(actions)):
+                if RESET_STEP in info:
+                    continue
                 steps[slot] += 1
                 totals[slot] += reward
                 over = "episode" in info if self._lives else terminated or truncated

@@ -17,6 +17,7 @@ from sb3_lmc.certificates.verdict import Verdict
 from sb3_lmc.common.checks import InputError, integer
 from sb3_lmc.episodic.collector import Episode
 from sb3_lmc.episodic.policy import EpisodicPolicy
+from sb3_lmc.episodic.vector_envs import has_attr
 from sb3_lmc.tabular import BPIUCRL
 from sb3_lmc.tabular.evidence import Evidence
 
@@ -94,7 +95,7 @@ def certify_gap(
     :param policy: An SB3 model or policy, a function of the observation, (S,) or (H,S) actions counted from 0, (H,S,A)
         probabilities, or a table of names. It may depend on the step and the state, and on nothing else. A function
         that draws random numbers, or acts on something that it reads from the env, is refused.
-    :param env: A Gymnasium env with finitely many states and actions, its id, or a VecEnv. It is reseeded and reset.
+    :param env: A Gymnasium env with finitely many states and actions, its id, or any vector env. It is reseeded.
     :param epsilon: The gap to decide on, in the env's units.
     :param delta: The chance that the bounds may fail.
     :param horizon: Steps in an episode. By default, the env's time limit, or else its `horizon`.
@@ -123,7 +124,7 @@ def certify_gap(
             read_model=read_model,
         )
         check_spaces(policy, envs)
-        if hasattr(policy, "predict") and takes_masks(policy) and envs.has_attr("action_masks"):
+        if hasattr(policy, "predict") and takes_masks(policy) and has_attr(envs, "action_masks"):
             raise InputError("The policy needs action masks, which only a running env can give. Use `certify_value`.")
         index, first = judge.state_index, int(judge.action_space.start)
         assert index is not None

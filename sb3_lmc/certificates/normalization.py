@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.episodic.stepping import held_at
+from sb3_lmc.episodic.vector_envs import has_attr
 
 # The steps and resets that show how far an env's observations move, and the factor by which a move may exceed that.
 _PILOT_STEPS, _PILOT_RESETS, _MARGIN = 1000, 20, 1.5
@@ -118,7 +119,7 @@ def _saw_other_observations(model: Any, env: VecEnv) -> bool | None:
 
     None if that can't be tested, or if in this env a normalised observation could have passed the test too.
     """
-    if model._last_obs is None or env.has_attr("action_masks"):
+    if model._last_obs is None or has_attr(env, "action_masks"):
         return None
     starts, later, largest = _pilot(model, env)
     seen, boxes = np.concatenate([starts, later]), [space for space, _ in _boxes(model, model._last_obs)]

@@ -13,6 +13,7 @@ from sb3_lmc.certificates.normalization import normalizer_of
 from sb3_lmc.certificates.tabulating import tabulate, takes_masks
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.episodic.stepping import Stepper, finite_states
+from sb3_lmc.episodic.vector_envs import has_attr
 from sb3_lmc.tabular.base import check_tables
 from sb3_lmc.tabular.wrappers import vector_changers
 
@@ -58,7 +59,7 @@ class ModelPlayer(Player):
 
     def __init__(self, policy: Any, env: VecEnv, deterministic: bool) -> None:
         self._policy, self._deterministic = policy, deterministic
-        self._masked = takes_masks(policy) and env.has_attr("action_masks")
+        self._masked = takes_masks(policy) and has_attr(env, "action_masks")
         self._memory: dict[int, Any] = {}
 
     def act(self, stepper: Stepper, slots: Sequence[int], steps: list[int]) -> list[Any]:

@@ -44,7 +44,7 @@ def certify_value(
     """Play `policy` until its expected return is known well enough. Ctrl-C returns what is proved so far.
 
     :param policy: An SB3 model or policy, a function of the observation or, on a finite problem, a table.
-    :param env: A Gymnasium env, its id, or a VecEnv. It is reseeded and reset.
+    :param env: A Gymnasium env, its id, or any vector env. It is reseeded and reset.
     :param return_range: The least and the greatest return that an episode could have.
     :param delta: The chance that the interval may miss.
     :param width: Stop once the interval is this narrow.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_lmc.buffers.actions import columns_of
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.learners import CompiledLearner, Learner
 from sb3_lmc.optim.noise import fill_normal
@@ -19,14 +20,18 @@ State = tuple[np.ndarray, ...] | None
 class Situation:
     """What an actor chooses from, with a row for each env or observation. Actions are counted from 0.
 
+    With factored heads an action is a row of choices, one for each dimension, and values, scores and masks have an
+    entry for each choice of each dimension, side by side.
+
     :param observations: A batch, as the network takes it.
     :param learner: Gives Q-values and snapshots of the weights.
-    :param n_actions: The number of actions, or of their combinations.
+    :param n_actions: The number of actions, of their combinations, or of factored heads' choices.
     :param masks: (rows, actions), true where an action is legal. None if all are.
     :param epsilon: The agent's present chance of a random action.
     :param rng: Draw from this and nothing else, so that a seed fixes the run and a checkpoint resumes it.
     :param training: Whether the actions are for a step of `learn`, and not for a user's `predict`.
     :param sample: The action space's own way to draw a random action, if it has one.
+    :param groups: For factored heads, each dimension's number of choices. Otherwise empty.
     """
 
     observations: Any
@@ -36,7 +41,8 @@ class Situation:
     epsilon: float
     rng: np.random.Generator
     training: bool = True
-    sample: Callable[[], int] | None = None
+    sample: Callable[[], Any] | None = None
+    groups: tuple[int, ...] = ()
 
     def values(self) -> np.ndarray:
         """Q as (rows, members, actions). The members are the chains or heads."""
@@ -50,25 +56,36 @@ class Situation:
         if self.masks is not None:
             # A legal action's score may be -inf or NaN, and must still win.
             scores = np.where(self.masks, np.nan_to_num(scores), -np.inf)
-        return scores.argmax(1)
+        return scores.take(columns_of(self.groups), 1).argmax(2) if self.groups else scores.argmax(1)
 
-    def random_action(self, row: int) -> int:
+    def random_action(self, row: int) -> Any:
         """One of a row's legal actions, each as likely as the others.
 
         :param row: Which env or observation.
         """
+        if self.groups:
+            return self._random_choices(np.array([row]))[0]
         if self.masks is None:
             return int(self.rng.random() * self.n_actions) if self.sample is None else self.sample()
         legal = np.flatnonzero(self.masks[row])
         return int(legal[int(self.rng.random() * len(legal))])
 
+    def _random_choices(self, rows: np.ndarray) -> np.ndarray:
+        if self.masks is None and self.sample is not None:
+            return np.array([self.sample() for _ in rows])
+        draws = self.rng.random((len(rows), self.n_actions))
+        return (draws if self.masks is None else draws + self.masks[rows]).take(columns_of(self.groups), 1).argmax(2)
+
     def with_epsilon(self, actions: np.ndarray, epsilon: float) -> np.ndarray:
-        """`actions`, each replaced by a random one with this chance.
+        """`actions`, each replaced by a random one with this chance. A factored action's choices each have it.
 
         :param actions: One for each row. They are changed in place.
         :param epsilon: The chance, from 0 to 1.
         """
-        if epsilon > 0 and len(actions) == 1:  # the same draws, with no array
+        if epsilon > 0 and self.groups:
+            if np.count_nonzero(is_random := self.rng.random(actions.shape) < epsilon):
+                np.copyto(actions, self._random_choices(np.arange(len(actions))), where=is_random)
+        elif epsilon > 0 and len(actions) == 1:  # the same draws, with no array
             if self.rng.random() < epsilon:
                 actions[0] = self.random_action(0)
         elif epsilon > 0:
@@ -243,7 +260,7 @@ class SampleActor(Actor):
         """`Actor.explore`. Where the scores are plain Q-values, the compiled learner finds the best action itself."""
         learner = situation.learner
         is_plain = type(self) is SampleActor and situation.masks is None and not (self.noise_size or memories[0])
-        if is_plain and type(learner) is CompiledLearner:
+        if is_plain and type(learner) is CompiledLearner and not situation.groups:
             return situation.with_epsilon(learner.best_actions(situation.observations), situation.epsilon)
         return super().explore(situation, memories)
 

@@ -60,24 +60,31 @@ class BatchSource:
 
     :param observation_space: The env's.
     :param action_space: The env's.
+    :param numbering: That of its actions.
     :param n_envs: The transitions in each step.
     :param options: The user's `replay_buffer_kwargs`.
     :ivar buffer: The one that was last taken over.
     """
 
     def __init__(
-        self, observation_space: spaces.Space, action_space: spaces.Space, n_envs: int, options: dict[str, Any]
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        numbering: ActionNumbers,
+        n_envs: int,
+        options: dict[str, Any],
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
-        self.n_envs, self.options = n_envs, options
-        self.entries, self.n_actions = spaces.flatdim(observation_space), ActionNumbers(action_space).count
+        self.numbering, self.n_envs, self.options = numbering, n_envs, options
+        self.entries, self.n_actions = spaces.flatdim(observation_space), numbering.count
         self.buffer: Any = None
         self.draws_slots = False
 
     def _actions_in(self, kind: type) -> spaces.Space:
-        """Any other buffer than ours is given combinations of actions by their numbers."""
-        plain = issubclass(kind, EpisodeReplayBuffer) or isinstance(self.action_space, spaces.Discrete)
-        return self.action_space if plain else spaces.Discrete(self.n_actions)
+        """Ours numbers the combinations of a discrete space itself. Otherwise a buffer is given the numbers' space."""
+        is_joint = not (self.numbering.groups or isinstance(self.action_space, spaces.Box))
+        plain = (issubclass(kind, EpisodeReplayBuffer) and is_joint) or isinstance(self.action_space, spaces.Discrete)
+        return self.action_space if plain else self.numbering.numbered_space
 
     def make(self, kind: type, settings: CommonSettings, env: VecEnv | None, device: torch.device) -> ReplayBuffer:
         """An empty buffer of this class."""
@@ -86,6 +93,8 @@ class BatchSource:
             if env is None:
                 raise InputError("A model with `HerReplayBuffer` needs its env. Pass `env=` to `load`.")
             options["env"] = env
+        if issubclass(kind, EpisodeReplayBuffer) and self.numbering.groups:
+            options["factored"] = True
         if issubclass(kind, NStepReplayBuffer) and settings.n_steps > 1:
             options.setdefault("n_steps", settings.n_steps)
         if with_flat_codes(space) is not space and not issubclass(kind, EpisodeReplayBuffer):
@@ -107,6 +116,12 @@ class BatchSource:
                     f"The {name} of {file or 'the replay buffer'} is {theirs}, and this model's is {value}. "
                     "They must match."
                 )
+        if isinstance(buffer, EpisodeReplayBuffer) and buffer.factored != bool(self.numbering.groups):
+            heads = "factored" if buffer.factored else "joint"
+            raise InputError(
+                f"The actions in {file or 'the replay buffer'} are for {heads} heads, and this model has the other "
+                f'kind. Make it with `action_heads="{heads}"`.'
+            )
         if (kind := kind_of(buffer)) == "sampled" and needs_own:
             raise InputError(
                 f"`{needs_own[0]}` needs more of a batch than `sample` gives, and this buffer overrides "

@@ -103,7 +103,7 @@ def _loop_breaker(source: Source, size: int | None) -> LoopBreaker | None:
     assert counter.key is not None
     slots = MEMORY_SIZE if size is None else integer("memory_size", size, at_least=2 * _EACH)
     weight = settings.loop_breaker * counter.categorical
-    return LoopBreaker(counter.key, weight, actor.best_repeats(), slots, source.numbering.count)
+    return LoopBreaker(counter.key, weight, actor.best_repeats(), slots, source.numbering)
 
 
 def _given_space(source: Source) -> Any:
@@ -150,11 +150,12 @@ def _random_masks(source: Source, rng: np.random.Generator) -> np.ndarray:
     """A mask for each episode of the check. Each allows at least one action."""
     shape, numbering = source.mask_shape or [], source.numbering
     masks, rows = rng.random((_EPISODES, *shape)) < 0.6, np.arange(_EPISODES)
-    allowed = rng.integers(numbering.count, size=_EPISODES)
-    if numbering.table is not None and shape == [sum(numbering.sizes)]:
-        masks[rows[:, None], numbering.choices[allowed] + np.cumsum([0, *numbering.sizes[:-1]])] = True
+    if len(numbering.sizes) > 1 and shape == [sum(numbering.sizes)]:
+        masks[
+            rows[:, None], rng.integers(numbering.sizes, size=(_EPISODES, len(numbering.sizes))) + numbering.offsets
+        ] = True
     else:
-        masks.reshape(_EPISODES, -1)[rows, allowed] = True
+        masks.reshape(_EPISODES, -1)[rows, rng.integers(numbering.count, size=_EPISODES)] = True
     return masks
 
 
@@ -204,7 +205,7 @@ def _scores(policy: DeployedPolicy, step: _Step, memory: tuple[Tensor, ...]) -> 
 
 def _check(source: Source, policy: DeployedPolicy, run: Runner, steps: list[_Step]) -> None:
     """Refuse a file that chooses other actions than `predict`, except between actions of all but equal value."""
-    state, memory, rows = None, _empty_memory(policy), np.arange(_EPISODES)
+    state, memory, rows = None, _empty_memory(policy), np.arange(_EPISODES)[:, None]
     in_step, numbering = np.ones(_EPISODES, bool), source.numbering
     for number, step in enumerate(steps):
         options = {} if step.masks is None else {"action_masks": step.masks}
@@ -214,18 +215,18 @@ def _check(source: Source, policy: DeployedPolicy, run: Runner, steps: list[_Ste
                 f"{type(source.actor).__name__} plays with a memory of its own, which `export` can't put into a file."
             )
         actions, *rest = run(*step.inputs, *memory)
-        ours, theirs = numbering.numbers(actions), numbering.numbers(expected)
+        ours, theirs = (numbering.outputs(numbering.numbers(one)) for one in (actions, expected))
         scores, tolerance = _scores(policy, step, memory)
-        is_tie = abs(scores[rows, ours] - scores[rows, theirs]) <= tolerance
+        is_tie = abs(scores[rows, ours] - scores[rows, theirs]) <= tolerance[:, None]
         memory = tuple(map(torch.tensor, rest))
-        if wrong := np.count_nonzero(in_step & (ours != theirs) & ~is_tie):
+        if wrong := np.count_nonzero(in_step & ((ours != theirs) & ~is_tie).any(1)):
             raise InputError(
                 f"The exported policy chose another action than `predict` for {wrong} of {_EPISODES} observations, so "
                 "no file was written. It is greedy on `q_net`. An override of `predict` or of the actor's `exploit` is "
                 "not exported, nor is a layer that is random or that branches on its input."
             )
         if memory:  # After a tie the two remember different actions.
-            in_step &= ours == theirs
+            in_step &= (ours == theirs).all(1)
 
 
 def _as_runner(module: Any) -> Runner:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.dqn.export_memory import LoopBreaker
-from sb3_lmc.dqn.masks import best_legal, joint_masks
+from sb3_lmc.dqn.masks import joint_masks
+from sb3_lmc.networks.action_head import best_legal, env_actions
 
 
 def moments_of(statistics: VecNormalize | None) -> dict[Any, Any]:
@@ -57,8 +58,6 @@ class DeployedPolicy(nn.Module):
     :param parts: Each part's preprocessing, by its key. That of an observation that is not a dict is None.
     """
 
-    combinations: Tensor
-
     def __init__(
         self,
         q_net: nn.Module,
@@ -73,8 +72,6 @@ class DeployedPolicy(nn.Module):
             weight.data, weight.grad = weight.data.clone(memory_format=torch.contiguous_format), None
         self.names, self.parts = list(parts), nn.ModuleList(parts.values())
         self.numbering, self.masked, self.loop_breaker = numbering, masked, loop_breaker
-        if numbering.table is not None:
-            self.register_buffer("combinations", torch.tensor(numbering.table))
         self.eval().requires_grad_(False)
 
     def observed(self, observation: Any) -> Any:
@@ -87,9 +84,6 @@ class DeployedPolicy(nn.Module):
         seen = self.observed(observation)
         values, masks = self.q_net(seen), joint_masks(first, self.numbering) if self.masked else None
         if self.loop_breaker is None:
-            return self._actions(values.argmax(1) if masks is None else best_legal(values, masks))
+            return env_actions(best_legal(values, masks, self.numbering.groups), self.numbering)
         numbers, memory = self.loop_breaker(seen, values, masks, second if self.masked else first)
-        return self._actions(numbers), memory
-
-    def _actions(self, numbers: Tensor) -> Tensor:
-        return numbers + self.numbering.start if self.numbering.table is None else self.combinations[numbers]
+        return env_actions(numbers, self.numbering), memory

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sb3_lmc.dqn.masks import best_legal
+from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.exploration.state_key import _COARSE_CELLS, StateKey
+from sb3_lmc.networks.action_head import best_legal, by_dimension, for_each_choice, outputs_of
 
 _PRIME = 2**31 - 1  # A product of two numbers below it fits in an int64, so no runtime's overflow rules matter.
 
@@ -110,13 +111,13 @@ class LoopBreaker(nn.Module):
     slots: Tensor
     actions: Tensor
 
-    def __init__(self, key: StateKey, weight: float, repeats: int, slots: int, n_actions: int) -> None:
+    def __init__(self, key: StateKey, weight: float, repeats: int, slots: int, numbering: ActionNumbers) -> None:
         super().__init__()
         self.state_hash, self.repeats = StateHash(key), min(repeats, _PRIME)
-        self.size, self.n_actions = slots, n_actions
+        self.size, self.n_actions, self.groups = slots, numbering.count, numbering.groups
         self.register_buffer("weight", torch.tensor([weight], dtype=torch.float64))
         self.register_buffer("slots", torch.arange(slots))
-        self.register_buffer("actions", torch.arange(n_actions))
+        self.register_buffer("actions", torch.arange(self.n_actions))
 
     def locate(self, observations: Any, memory: Tensor) -> tuple[Tensor, Tensor]:
         """The memory with a slot for each row's state, and that slot as a one-hot (batch, slots, 1)."""
@@ -130,8 +131,9 @@ class LoopBreaker(nn.Module):
     def scores(self, values: Tensor, legal: Tensor, memory: Tensor, slot: Tensor) -> Tensor:
         """The values, less the cost of the tries in the slot that `locate` gave."""
         values, excess = values.double(), ((memory[:, :, 1:] * slot).sum(1) - self.repeats).double().clamp(min=0)
-        low = values.masked_fill(~legal, torch.inf).amin(1, keepdim=True)
-        spread = values.masked_fill(~legal, -torch.inf).amax(1, keepdim=True) - low
+        low = by_dimension(values.masked_fill(~legal, torch.inf), self.groups).amin(2)
+        spread = by_dimension(values.masked_fill(~legal, -torch.inf), self.groups).amax(2) - low
+        low, spread = for_each_choice(low, self.groups), for_each_choice(spread, self.groups)
         spread = spread.masked_fill(spread == 0, 1)
         # With a weight such as 0.5, the best action falls exactly to the worst. As shares of the spread the two then
         # tie in every runtime, where in Q's units the last bit of Q would decide.
@@ -141,6 +143,7 @@ class LoopBreaker(nn.Module):
         """Each row's action, counted from 0, and the next memory."""
         legal = torch.ones_like(values, dtype=torch.bool) if masks is None else masks
         memory, slot = self.locate(observations, memory)
-        chosen = best_legal(self.scores(values, legal, memory, slot), legal)
-        tries = memory[:, :, 1:] + slot * (self.actions == chosen.unsqueeze(1)).long().unsqueeze(1)
+        chosen = best_legal(self.scores(values, legal, memory, slot), legal, self.groups)
+        taken = (self.actions == outputs_of(chosen, self.groups).unsqueeze(2)).long().sum(1, keepdim=True)
+        tries = memory[:, :, 1:] + slot * taken
         return chosen, torch.cat([memory[:, :, :1], tries], 2)

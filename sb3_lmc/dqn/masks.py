@@ -9,10 +9,12 @@ import torch
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from torch import Tensor
 
-from sb3_lmc.buffers.actions import ActionNumbers
+from sb3_lmc.buffers.actions import ActionNumbers, columns_of
 from sb3_lmc.common.checks import InputError
+from sb3_lmc.episodic.stepping import env_attribute
+from sb3_lmc.episodic.vector_envs import FINAL_MASK
 
-FINAL_MASK = "final_action_mask"
+_FOR_FACTORED = 'choices, with the dimensions side by side. A mask over combinations needs `action_heads="joint"`'
 
 
 class FinalActionMask(gym.Wrapper):
@@ -45,16 +47,16 @@ def keep_final_masks(env: VecEnv) -> None:
 
 
 def _name(env: VecEnv) -> str:
-    spec = env.get_attr("spec", 0)[0]
-    return spec.id if spec is not None else type(env.get_attr("unwrapped", 0)[0]).__name__
+    return getattr(env_attribute(env, "spec"), "id", None) or type(env_attribute(env, "unwrapped") or env).__name__
 
 
 def checked_masks(masks: Any, rows: int, numbering: ActionNumbers, env: VecEnv | None = None) -> np.ndarray:
     """Masks as a (rows, actions) boolean array. One mask may stand for all rows."""
     array, actions = numbering.joint_masks(np.asarray(masks, dtype=bool)), numbering.count
     if array.size not in (actions, rows * actions) or array.shape[-1:] != (actions,):
-        problem = f"has shape {array.shape}. Give one value for each of the {actions} actions"
-    elif not array.any(-1).all():
+        wanted = _FOR_FACTORED if numbering.groups else "actions"
+        problem = f"has shape {array.shape}. Give one value for each of the {actions} {wanted}"
+    elif not (array[..., columns_of(numbering.groups)] if numbering.groups else array).any(-1).all():
         problem = "has no legal action. Allow at least one, or end the episode in that state"
     else:
         return np.broadcast_to(array.reshape(-1, actions), (rows, actions)).copy()
@@ -70,11 +72,6 @@ def joint_masks(masks: Tensor, numbering: ActionNumbers) -> Tensor:
     if shape != [numbering.count] and (numbering.table is None or shape != numbering.sizes):
         raise InputError(f"The masks have shape {tuple(masks.shape)}. Give (batch, {numbering.count}) booleans.")
     return masks.flatten(1)
-
-
-def best_legal(scores: Tensor, masks: Tensor) -> Tensor:
-    """Each row's legal action with the highest score. A legal action wins even with a score of -inf."""
-    return scores.clamp(min=torch.finfo(torch.float32).min).masked_fill(~masks, -torch.inf).argmax(1)
 
 
 def current_masks(env: VecEnv, numbering: ActionNumbers) -> np.ndarray:

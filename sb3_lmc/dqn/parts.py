@@ -69,7 +69,15 @@ class BatchTransform(Part, ABC):
 
 
 class UpdateHook(Part, ABC):
-    """Does what follows an update."""
+    """Does what follows an update.
+
+    :ivar works_beside: Whether `beside_update` has work that is worth a second thread.
+    """
+
+    works_beside = False
+
+    def beside_update(self, batches: Batches, context: Context) -> None:
+        """Work that neither reads what Q's update writes, nor writes what it reads. The two may run at once."""
 
     @abstractmethod
     def after_update(self, batches: Batches, context: Context) -> None:

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.dqn.masks import best_legal, checked_masks, joint_masks
+from sb3_lmc.dqn.masks import checked_masks, joint_masks
+from sb3_lmc.networks.action_head import best_legal, env_actions
 from sb3_lmc.networks.edits import overridden
 from sb3_lmc.networks.q_network import Head, QNetwork, as_tensors
 from sb3_lmc.networks.stored_weights import current_head, current_weights
@@ -52,7 +53,6 @@ class MlpPolicy(sb3.DQNPolicy):
     :ivar precision: The agent's setting of this name, which the torch learner reads here.
     """
 
-    combinations: Tensor
     precision = "float32"
     use_action_masks = has_memory = False
 
@@ -82,10 +82,10 @@ class MlpPolicy(sb3.DQNPolicy):
     @net_args.setter
     def net_args(self, arguments: dict[str, Any]) -> None:
         """The network sees numbered actions. This is set before `_build`, which a subclass may replace."""
-        self.numbering = ActionNumbers(self.action_space)
-        if self.numbering.table is not None:
+        head = Head(**self.head)
+        self.numbering = ActionNumbers(self.action_space, head.levels, "factored" if head.factored else "joint")
+        if not isinstance(self.action_space, spaces.Discrete):
             arguments = {**arguments, "action_space": spaces.Discrete(self.numbering.count)}
-            self.register_buffer("combinations", torch.as_tensor(self.numbering.table), persistent=False)
         self._net_args = arguments
 
     def make_q_net(self) -> QNetwork:
@@ -128,7 +128,8 @@ class MlpPolicy(sb3.DQNPolicy):
             return self._predict(obs, deterministic)  # type: ignore[arg-type]
         if method := self._own_choice():
             raise InputError(f"The policy's own `{method}` chooses the actions, and it can't be given the masks.")
-        return self._env_actions(best_legal(self.q_net(obs), joint_masks(action_masks, self.numbering)))
+        masks = joint_masks(action_masks, self.numbering)
+        return env_actions(best_legal(self.q_net(obs), masks, self.numbering.groups), self.numbering)
 
     def predict(
         self,
@@ -163,10 +164,7 @@ class MlpPolicy(sb3.DQNPolicy):
         # The agent calls a user's own choice without masks, and checks its answer against them.
         if (self.use_action_masks or self.has_memory) and not self._own_choice():
             self._check_call(has_masks=False)
-        return self._env_actions(super()._predict(obs, deterministic))
-
-    def _env_actions(self, numbers: Tensor) -> Tensor:
-        return numbers + self.numbering.start if self.numbering.table is None else self.combinations[numbers]
+        return env_actions(super()._predict(obs, deterministic), self.numbering)
 
     def _flat(self, observation: Any) -> Any:
         """The observation as SB3 takes it: with flat codes, and without the text that training left out."""

@@ -13,7 +13,6 @@ from stable_baselines3.common.utils import ConstantSchedule
 from stable_baselines3.dqn import CnnPolicy, MultiInputPolicy
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.buffers.columns import parts_of
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.learners.torch.passes import has_fast_bfloat16
@@ -45,7 +44,6 @@ class PolicyFactory:
     ) -> None:
         self.kind, self.options = kind, options
         self.observation_space, self.action_space = observation_space, action_space
-        self.n_actions = ActionNumbers(action_space).count
         self.images = list(filter(is_image_space, parts_of(observation_space).values()))
 
     def extractor(self) -> Literal["none", "cnn", "other"]:

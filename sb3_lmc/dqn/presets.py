@@ -5,12 +5,15 @@ The explore and deep presets are in their own folders.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gymnasium import spaces
 
+from sb3_lmc.buffers.actions import MOST_JOINT, level_counts
 from sb3_lmc.dqn.configuration import Values, replaced
+
+LEVELS = 3  # of each dimension of a Box
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class Task:
     """All that a preset may depend on: the env, and the policy and the buffer that it is learned with."""
 
     observation_space: spaces.Space | None = None
-    n_actions: int = 2
+    action_space: spaces.Space = field(default_factory=lambda: spaces.Discrete(2))
     n_envs: int = 1
     extractor: Literal["none", "cnn", "other"] = "none"
     """What the policy does to an observation: flatten it, put it through SB3's own untrained CNN, or something else."""
@@ -26,6 +29,13 @@ class Task:
     """The agent's own buffer, a subclass of it that overrides `sample`, any other, or `HerReplayBuffer`."""
     edits_batches: bool = False
     """Whether a subclass's `_prepare` adds to what replay holds."""
+
+    def has_many_actions(self) -> bool:
+        """Whether the actions are continuous, or have too many combinations for joint heads."""
+        space = self.action_space
+        if isinstance(space, spaces.Discrete | spaces.Box):
+            return isinstance(space, spaces.Box)
+        return math.prod(level_counts(space, None)) > MOST_JOINT
 
 
 def _changed(values: Values, edited: Mapping[str, Any], original: Values) -> Values:
@@ -86,6 +96,8 @@ def sb3_defaults(task: Task) -> Values:
         "max_grad_norm": 10.0,
         "random_warmup": True,
         "net_arch": None,
+        "action_bins": LEVELS if isinstance(task.action_space, spaces.Box) else None,
+        "action_heads": "auto",
         "double_q": False,
         "dueling": False,
         "loss": "huber",
@@ -145,9 +157,12 @@ def langevin_default(task: Task) -> Values:
     """The Langevin agents' values for ordinary tasks, but for the sampler's."""
     # Torch trains a features extractor or draws from another buffer, and there one update for each step would be slow.
     updates = 16 if task.extractor == "none" and task.replay == "own" else 4
+    # Long rounds share the cost of drawing from replay, which matters beside one env's step. Several get SB3's rounds.
+    train_freq = 16 if task.n_envs == 1 else 4
     changes = {
         "batch_size": 64,
-        "gradient_steps": updates,
+        "train_freq": train_freq,
+        "gradient_steps": updates * train_freq // 16,
         # A table needs no longer returns, whose random actions would bias it.
         "n_steps": 1 if isinstance(task.observation_space, spaces.Discrete) else 3,
         "target_update_gradient_steps": 1,
@@ -157,4 +172,24 @@ def langevin_default(task: Task) -> Values:
         "exploration_steps": 5000,
         "max_grad_norm": 10.0,
     }
-    return replaced(without_epsilon(task), changes)
+    return replaced(without_epsilon(task), changes | (control(task) if task.has_many_actions() else {}))
+
+
+def every(steps: int, round_steps: int, task: Task) -> Values:
+    """One update for every so many `steps` of all envs together, made in rounds of about `round_steps`."""
+    train_freq = max(round(round_steps / task.n_envs), 1)
+    return {"train_freq": train_freq, "gradient_steps": max(round(train_freq * task.n_envs / steps), 1)}
+
+
+def control(task: Task) -> Values:
+    """The changes for actions that SB3's DQN can't take, where no weights need to fit its network."""
+    return every(2 if task.extractor == "none" else 4, 16, task) | {
+        "batch_size": 128,
+        "n_steps": 1,
+        "tau": 0.02,
+        "net_arch": [128, 128],
+        "dueling": True,
+        "advantage_learning": 0.9,
+        "average_over": 500,
+        "exploration_final_eps": 0.1,
+    }

@@ -10,12 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import Field
 from pydantic.fields import FieldInfo
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
 
+from sb3_lmc.buffers.actions import MAX_LEVELS
 from sb3_lmc.common.checks import choice, integer
 
 
@@ -50,6 +52,11 @@ def _train_freq(name: str, value: Any) -> TrainFreq:
     count, unit = value if isinstance(value, tuple | list) and len(value) == 2 else (value, "step")
     unit = choice(f"{name}[1]", getattr(unit, "value", unit), ("step", "episode"))
     return TrainFreq(integer(name, count, at_least=1), TrainFrequencyUnit(unit))
+
+
+def _action_bins(name: str, value: Any) -> int | list[int]:
+    bins = [integer(name, one, at_least=2, at_most=MAX_LEVELS) for one in np.ravel(np.array(value, object))]
+    return bins if np.ndim(np.array(value, object)) else bins[0]
 
 
 COUNT, POSITIVE_COUNT, MEMBERS = Field(ge=0), Field(ge=1), Field(ge=1, le=1024)
@@ -101,6 +108,17 @@ class NetworkSettings(PartSettings):
 
     net_arch: list[Annotated[int, Field(ge=1)]] | None = setting(
         None, None, "The hidden layer sizes. One in `policy_kwargs` wins."
+    )
+    action_bins: int | list[int] | None = setting(
+        None,
+        _action_bins,
+        "For `Box` actions, the evenly spaced levels of each dimension, as one number or one for each.",
+    )
+    action_heads: Literal["auto", "joint", "factored"] = setting(
+        "joint",
+        None,
+        'For actions with several dimensions: "joint", a value for each combination; "factored", one for each choice '
+        'of each dimension; or "auto", joint up to 36 combinations.',
     )
     dueling: bool = setting(False, None, "Learn Q as a value plus centred advantages.")
     layer_norm: bool = setting(False, None, "Normalise each hidden layer before its activation.")

@@ -105,10 +105,10 @@ class Survey(BatchTransform):
         """The transitions to measure."""
         if batches.slots is None:
             now, then = (batches.read(batches.rows[batches.observations[which].ravel()]) for which in (CURRENT, NEXT))
-            return Sample(now, then, batches.actions.ravel())
+            return Sample(now, then, np.concatenate(batches.actions))
         slots, buffer = np.union1d(sample_slots(context.buffer), self.fresh[-_SAMPLE // 8 :]), context.buffer
         now, then = (batches.read(buffer.rows.take(3 * slots + which)) for which in (CURRENT, NEXT))
-        return Sample(now, then, buffer.actions.take(slots))
+        return Sample(now, then, buffer.actions_at(slots))
 
     def transform(self, batches: Batches, context: Context) -> None:
         buffer, network = context.buffer, context.network
@@ -116,7 +116,7 @@ class Survey(BatchTransform):
             for one in context.networks[:2]:
                 if isinstance(one, QNetwork):
                     one.settle()
-        self.drawn, count = {}, batches.actions.size
+        self.drawn, count = {}, math.prod(batches.shape)
         if batches.slots is not None:
             self.use_buffer(buffer)
             count, end = min(buffer.added - self.cursor, buffer.size()) * buffer.n_envs, buffer.pos * buffer.n_envs

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
@@ -103,7 +105,7 @@ class Trainer:
             wanted, round_.batch_size, settings.gamma, round_.normaliser, rule.feel_good > 0, cache.members
         )
         if wants_errors:
-            batches.errors = np.zeros(batches.actions.shape, np.float32)
+            batches.errors = np.zeros(batches.shape, np.float32)
 
         # Add the agent's own data: head masks, layer noise, bonuses, and whatever a subclass supplies.
         context: Any = self._context(round_.normaliser) if self.transforms or self.hooks else None
@@ -117,21 +119,35 @@ class Trainer:
             batches.member_weights = weights if batches.member_weights is None else weights * batches.member_weights
 
         # For each batch: the TD targets, the loss, the optimizer's step, and the target network's move when it is due.
-        if cache.compiled:
-            loss, first_value = cache.learner.update(batches, rule)
-        else:  # Dropout and its like draw from torch's global generator.
-            with global_seed(self.generators.noise_seed + self.updates, numpy=False):
-                loss, first_value = cache.learner.update(batches, rule)
+        loss, first_value = self._learn(batches, rule, context)
         self.updates += len(batches.actions)
         if not loss + abs(first_value) < math.inf:
             raise self._divergence(cache)
 
-        # Then the priorities, and the hooks: the prior's step, the running mean, the intrinsic value network.
+        # Then the priorities, and the hooks, such as the running mean of the weights.
         if wants_errors:
             buffer.selector.report(batches.slots, batches.errors)
         for hook in self.hooks:
             hook.after_update(batches, context)
         return len(batches.actions), loss, rule.feel_good * first_value
+
+    def _learn(self, batches: Batches, rule: UpdateRule, context: Any) -> tuple[float, float]:
+        """Q's updates, and the hooks' work that doesn't depend on them: on two threads, if torch is allowed two."""
+        learner, others = self.cache.learner, [hook for hook in self.hooks if hook.works_beside]
+        if others and self.cache.compiled and self.updates and torch.get_num_threads() > 1:
+            with ThreadPoolExecutor(1) as pool:  # The compiled update releases the GIL.
+                future = pool.submit(learner.update, batches, rule)
+                for hook in others:
+                    hook.beside_update(batches, context)
+                return future.result()
+        if self.cache.compiled:
+            result = learner.update(batches, rule)
+        else:  # Dropout and its like draw from torch's global generator.
+            with global_seed(self.generators.noise_seed + self.updates, numpy=False):
+                result = learner.update(batches, rule)
+        for hook in others:
+            hook.beside_update(batches, context)
+        return result
 
     def _tell_advantage(self) -> None:
         """Let the networks know by how much their gaps are widened."""

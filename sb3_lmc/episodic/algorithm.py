@@ -20,6 +20,7 @@ from sb3_lmc.common.checks import InputError, choice, integer, known_names
 from sb3_lmc.episodic.collector import Collector, Episode
 from sb3_lmc.episodic.states import StateIndex
 from sb3_lmc.episodic.stepping import Stepper, env_attribute, episode_limit, stepper_for, time_limit
+from sb3_lmc.episodic.vector_envs import as_vec_env
 from sb3_lmc.mdp.encodings import Encoding
 from sb3_lmc.persistence.evaluations import resume_evaluations
 from sb3_lmc.persistence.saving import PathOrFile, SavedAlgorithm, checked_model, setting_names
@@ -177,6 +178,10 @@ class EpisodicAlgorithm(SavedAlgorithm):
             self.seed = integer("seed", seed, at_least=0, at_most=2**32 - 1)
             self.rng.bit_generator.state = self._new_generator().bit_generator.state
             self._seed_env()
+
+    @staticmethod
+    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return SavedAlgorithm._wrap_env(as_vec_env(env, monitor_wrapper), verbose, monitor_wrapper)
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Go on in another copy of the same environment. A new episode always begins.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from sb3_lmc.episodic.stepping import Stepper, Transition
+from sb3_lmc.episodic.vector_envs import RESET_STEP
 
 
 @dataclasses.dataclass(slots=True)
@@ -48,7 +49,10 @@ class Collector:
         """Add a step to each episode, and return those that it ends."""
         ended = []
         for episode in self.running:
-            reached, reward, episode.terminated, episode.truncated, _ = transitions[episode.slot]
+            reached, reward, episode.terminated, episode.truncated, info = transitions[episode.slot]
+            if RESET_STEP in info:
+                episode.states[0] = self.read(reached)
+                continue
             episode.states.append(self.read(reached))
             episode.actions.append(actions[episode.slot])
             episode.rewards.append(reward)

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.episodic.states import StateIndex, split_batch
+from sb3_lmc.episodic.vector_envs import has_attr, length_limit
 from sb3_lmc.persistence.env_state import EnvStateError, in_env, layers_of
 
 # The observation reached, the reward, terminated, truncated, and the info.
@@ -34,7 +35,7 @@ def _layers(env: VecEnv) -> list[gym.Env]:
 
 def env_attribute(env: VecEnv | None, name: str) -> Any:
     """An attribute of the first env or of one of its wrappers, or None."""
-    return env.get_attr(name, 0)[0] if env is not None and env.has_attr(name) else None
+    return env.get_attr(name, 0)[0] if env is not None and has_attr(env, name) else None
 
 
 def finite_states(env: VecEnv) -> StateIndex | None:
@@ -111,7 +112,8 @@ def episode_limit(env: VecEnv | None) -> int | None:
 
     A name proves nothing, so a certificate that rests on the second must check that episodes do end there.
     """
-    return time_limit(env) or _least(env_attribute(env, name) for name in ("horizon", "_max_episode_steps"))
+    named = [env_attribute(env, name) for name in ("horizon", "_max_episode_steps")]
+    return time_limit(env) or _least([*named, env and length_limit(env)])
 
 
 class Stepper:
@@ -143,7 +145,7 @@ class Stepper:
         """A value that changes if someone else steps or resets the envs: their counters, positions and generators."""
         core = self.env.unwrapped
         if not isinstance(core, DummyVecEnv):
-            return core.get_attr("total_steps") if core.has_attr("total_steps") else object()
+            return core.get_attr("total_steps") if has_attr(core, "total_steps") else object()
         marks: list[Any] = []
         for layer in _layers(core):
             for value in vars(layer).values():

@@ -18,12 +18,14 @@ def within_reach(now: Any, then: Any, actions: np.ndarray) -> np.ndarray:
     """The few coordinates that some rare action nearly always changes, when it changes anything.
 
     In a view from the agent, they show what it faces and what it holds.
+
+    :param actions: (steps, dimensions), numbered so that no two dimensions share a number.
     """
     changed = as_rows(now) != as_rows(then)
     worked, reached = changed.any(1), np.zeros(changed.shape[1], bool)
     for action in np.unique(actions):
-        times = worked & (actions == action)
-        if 4 <= times.sum() <= worked.mean() / _RARE * (actions == action).sum():
+        taken = (actions == action).any(1)
+        if 4 <= (times := worked & taken).sum() <= worked.mean() / _RARE * taken.sum():
             usual = changed[times].mean(0) >= 0.8
             reached |= usual & (usual.sum() <= max(4, len(usual) / 20))
     return np.flatnonzero(reached)
@@ -63,9 +65,12 @@ class EpisodicBonus:
         return min(math.sqrt(self.episodes / rarest), _LARGEST_SURPRISE)
 
     def bonuses(
-        self, envs: list[int], starts: list[bool], now: Any, then: Any, actions: list[int], bonus: float
+        self, envs: list[int], starts: list[bool], now: Any, then: Any, actions: list[tuple[int, ...]], bonus: float
     ) -> np.ndarray:
-        """The bonuses of steps in order, from batches of their observations. `starts` marks an episode's first."""
+        """The bonuses of steps in order, from batches of their observations. `starts` marks an episode's first.
+
+        :param actions: Each step's choices, as for `within_reach`. An action is as rare as the rarest of them.
+        """
         marks, steps, changes = [], self.steps, self.changes
         all_steps, all_changes = sum(steps), sum(changes)
         kinds, earlier = kinds_in(then), None
@@ -78,18 +83,20 @@ class EpisodicBonus:
                 self._surprise(self.seen[env], earlier[row].tolist())
             self.lengths[env] += 1
             seen, changed = self.seen[env], current != following
-            steps[action], all_steps = steps[action] + 1, all_steps + 1
-            changes[action], all_changes = changes[action] + changed, all_changes + changed
-            rarity = all_changes * steps[action] / (all_steps * changes[action])
+            all_steps, all_changes, rarity = all_steps + len(action), all_changes + changed * len(action), 0.0
+            for choice in action:
+                steps[choice] += 1
+                changes[choice] += changed
+                rarity = max(rarity, all_changes * steps[choice] / (all_steps * changes[choice]))
             mark = IDLE if not changed and rarity >= _RARE else 0.0
             if following not in seen:
                 together = hash(shown := frozenset(kinds[row].tolist()))
-                mark = min(rarity, 1) if (action, together) in seen else rarity
+                mark = min(rarity, 1) if (*action, together) in seen else rarity
                 if together not in seen:
                     mark += bonus * self._surprise(seen, shown)
                 if contexts and (context := contexts[row] % KINDS + KINDS) not in seen:
                     mark += bonus / 2 * self._surprise(seen, [context])
-                seen.update((following, together, (action, together)))
+                seen.update((following, together, (*action, together)))
             marks.append(mark)
         return np.array(marks, np.float32)
 

@@ -1,7 +1,7 @@
 """Tells the coordinates that are part of the agent's state from clocks, noise and gauges that only run down.
 
 1. A coordinate that changes on under a tenth of the steps is state. It may be a door that nobody has opened yet.
-2. Another is moved by the agent if, at a given value of its own, its change depends on the action.
+2. Another is moved by the agent if, at a given value of its own, its change depends on any dimension of the action.
 3. So is one whose change depends on the value of one that the agent moves, as a position's does on a velocity. This
    is not asked of one that forgets its value at each step.
 4. One that the agent moves is state, unless nearly all of its changes go one way, as a battery's do.
@@ -87,7 +87,8 @@ def roles(
         found[d] = UNMOVED
         del values[d]
     moved = {d for d in values if earlier is not None and earlier[d] in (MOVED, ONE_WAY)}
-    moved |= {d for d in values.keys() - moved if _depends(changes[d], _binned(actions, FEW_LEVELS), strata[d])}
+    choices = [_binned(column, FEW_LEVELS) for column in actions.reshape(len(actions), -1).T]
+    moved |= {d for d in values.keys() - moved if any(_depends(changes[d], one, strata[d]) for one in choices)}
     new = sorted(moved)
     while new:
         causes, left = [_binned(values[d], _BINS) for d in new[:_MOST_CAUSES]], sorted(values.keys() - moved - white)

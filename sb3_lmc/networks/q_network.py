@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.common.memory import require_memory
+from sb3_lmc.networks.action_head import Groups, best_legal, narrowed
 from sb3_lmc.networks.cnn import MeanImages, nature_features, plain_layers
 from sb3_lmc.networks.edits import overridden
 from sb3_lmc.networks.encoder import TYPICAL_ACTIVE, DenseEncoder, Encoder, SparseEncoder, as_table, from_table
@@ -55,6 +56,13 @@ class Head:
     codes: bool = False  # a `SparseEncoder` reads the observation, in place of the features extractor
     inputs: int | None = None  # that encoder's size, if not the one that suits the space
     centred: bool = False  # `MeanImages` comes before the features extractor
+    levels: list[int] | None = None  # each action dimension's choices, if they are factored or cut from a Box
+    factored: bool = False
+
+    @property
+    def groups(self) -> Groups:
+        """Those of the action head."""
+        return tuple(self.levels or ()) if self.factored else ()
 
 
 _PLAIN = Head()
@@ -224,13 +232,17 @@ class QNetwork(sb3.QNetwork):
             outputs = self.q_net(inputs)
         values = outputs.reshape(-1, self.head.members, outputs.shape[-1] // self.head.members).transpose(0, 1)
         if self.head.dueling:
-            advantages = values[..., :-1]
+            # Q is a mean over D dimensions. Unless their advantages add up, the state's value takes the whole network.
+            advantages = values[..., :-1] * len(self.head.groups) if self.head.factored else values[..., :-1]
             values = values[..., -1:] + advantages - advantages.mean(-1, keepdim=True)
         values = self.scale.values(values)
         if self.prior is not None:
             values = values + self.head.prior_network_scale * self.prior(obs, members=True)
-        values = narrowed(values, self.advantage)
+        values = narrowed(values, self.advantage, None, self.head.groups)
         return values if members else values[0] if self.head.members == 1 else values.mean(0)
+
+    def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> Tensor:
+        return best_legal(self(observation), None, self.head.groups)
 
     def _edge(self, index: int, of: Callable[[Any], Any] = lambda weight: weight) -> list[tuple[Tensor, Tensor]]:
         """The first or last layer's weight and bias, and then its noise's. A first weight has a row for each input.
@@ -338,14 +350,6 @@ class QNetwork(sb3.QNetwork):
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {**super()._get_constructor_parameters(), "head": dataclasses.asdict(self.head)}
-
-
-def narrowed(values: Tensor, advantage: float, masks: Tensor | None = None) -> Tensor:
-    """Q from what advantage learning has learned, which puts each action 1 / (1 - α) times as far below the best."""
-    if not advantage:
-        return values
-    best = (values if masks is None else values.masked_fill(~masks, -torch.inf)).amax(-1, keepdim=True)
-    return best + (1 - advantage) * (values - best)
 
 
 @contextlib.contextmanager

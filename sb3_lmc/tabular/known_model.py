@@ -9,6 +9,7 @@ from stable_baselines3.common import vec_env
 
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.episodic.stepping import finite_states, in_each_env
+from sb3_lmc.episodic.vector_envs import has_attr
 from sb3_lmc.mdp import FiniteMDP
 from sb3_lmc.tabular import wrappers
 from sb3_lmc.tabular.model_check import disagreement
@@ -75,7 +76,7 @@ def _obstacle(env: vec_env.VecEnv) -> str | None:
         names += [type(layer).__name__ for one in core.envs for layer in wrappers.changers(one)]
     if names:
         return f"the wrapper {names[0]} may change what the env's model says"
-    if not (core.has_attr("mdp") or core.has_attr("P")):
+    if not (has_attr(core, "mdp") or has_attr(core, "P")):
         return "the env has neither an `.mdp` nor a `P` table"
     return None if isinstance(core, vec_env.DummyVecEnv) else wrappers.hidden_change(core)
 

@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.episodic.stepping import Stepper, held_at, in_each_env
+from sb3_lmc.episodic.vector_envs import has_attr
 from sb3_lmc.persistence.env_state import layers_of
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
@@ -96,13 +97,13 @@ def reseed(env: VecEnv, seed: int) -> None:
 
 def refuse_shared_streams(env: VecEnv) -> None:
     """Play the same actions again and again, and refuse envs that change from round to round, yet always agree."""
-    masked = env.has_attr("action_masks")
+    masked = has_attr(env, "action_masks")
     if env.num_envs == 1 or (masked and not isinstance(env.action_space, gym.spaces.Discrete)):
         return
     stepper, space, rounds = Stepper(env), copy.deepcopy(env.action_space), collections.Counter[tuple[bytes, ...]]()
     with held_at(env, "allow_early_resets", True):
         for _ in range(_ROUNDS):
-            if env.has_attr("was_real_done"):
+            if has_attr(env, "was_real_done"):
                 env.env_method("set_wrapper_attr", "was_real_done", True)
             space.seed(0)
             stepper.show(env.reset())

@@ -29,7 +29,8 @@ def vector_changers(env: vec_env.VecEnv) -> list[str]:
     *outer, core = layers_of(env)
     names = [type(layer).__name__ for layer in outer if type(layer) not in _VEC_WATCHERS or patched_methods(layer)]
     # Ours is the quicker DummyVecEnv that a DQN agent's `get_env()` returns.
-    plain = type(core) in (vec_env.DummyVecEnv, vec_env.SubprocVecEnv) or type(core).__module__.startswith("sb3_lmc.")
+    is_ours = isinstance(core, vec_env.DummyVecEnv) and type(core).__module__.startswith("sb3_lmc.")
+    plain = is_ours or type(core) in (vec_env.DummyVecEnv, vec_env.SubprocVecEnv)
     return names if plain and not patched_methods(core) else [*names, type(core).__name__]
 
 

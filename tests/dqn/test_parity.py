@@ -2,6 +2,7 @@
 
 import math
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -19,6 +20,7 @@ ENVS = {
     "discrete": lambda: RandomEnv(spaces.Discrete(7, start=2), start=-1),
     "multi": lambda: RandomEnv(spaces.MultiDiscrete([3, 4])),
     "dict": lambda: RandomEnv(spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(-1, 1, (2, 2)))),
+    "factored": lambda: gym.wrappers.TransformAction(RandomEnv(), lambda a: int(a.sum() > 0), spaces.Box(-1, 1, (4,))),
     "normalised": lambda: VecNormalize(DummyVecEnv([RandomEnv] * 2)),
 }
 TANH = {"policy_kwargs": {"activation_fn": torch.nn.Tanh}}
@@ -59,6 +61,8 @@ OPTIONS = [
     (LMCDQN, "box", {"layer_norm": True, "n_chains": 2, "net_arch": [19, 8], "max_grad_norm": 0.1}),
     (LMCDQN, "dict", {"input_code": "auto", "normalize_rewards": True, "best_share": 0.25}),
     (LMCDQN, "masked", {"advantage_learning": 0.5, "n_steps": 2}),
+    (LMCDQN, "factored", {"advantage_learning": 0.5, "feel_good": 0.3, "double_q": True, "action_bins": [2, 5, 3, 4]}),
+    (ULMCDQN, "factored", {"dueling": True, "n_chains": 2, "n_steps": 3, "max_grad_norm": 0.5}),
 ]
 
 

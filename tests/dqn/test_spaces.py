@@ -12,7 +12,6 @@ from stable_baselines3.common.envs import IdentityEnv
 
 from sb3_lmc import LMCDQN, ULMCDQN, BootstrappedDQN, EpsilonDQN, NoisyDQN
 from sb3_lmc.buffers.actions import ActionNumbers
-from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn import MlpPolicy
 from sb3_lmc.networks.tiles import TileCode, encode_in_torch
 from tests.dqn.envs import RandomEnv
@@ -63,12 +62,6 @@ def test_masks_on_each_entry_are_obeyed():
     assert model.predict(np.array([5, 0]), action_masks=[0, 1, 1, 0, 0])[0].tolist() == [6, -1]
     only = np.arange(6).reshape(2, 3) == 2
     assert model.predict(np.array([5, 0]), action_masks=only)[0].tolist() == [5, 1]
-
-
-def test_too_many_combinations_are_refused():
-    assert LMCDQN("MlpPolicy", IdentityEnv(space=spaces.MultiBinary(12))).n_actions == 4096
-    with pytest.raises(InputError, match="up to 4,096"):
-        LMCDQN("MlpPolicy", IdentityEnv(space=spaces.MultiBinary(13)))
 
 
 def test_a_grid_of_codes_is_learned_as_its_flat_form_is():

@@ -62,7 +62,7 @@ class PairTargets(BatchTransform):
         settings, buffer = self.settings, context.buffer
         if not self._applies(buffer):
             if settings.bounded_step:
-                batches.step_fractions = np.full(batches.actions.shape, settings.step_fraction, np.float32)
+                batches.step_fractions = np.full(batches.shape, settings.step_fraction, np.float32)
             return
         if not buffer.pairs.random:
             return

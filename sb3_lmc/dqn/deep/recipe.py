@@ -21,7 +21,13 @@ def _is_table(settings: Configuration) -> bool:
     """Whether the network can take any value at each pair, in the env's units, and a step takes it there."""
     common, own = settings.common, settings[DeepSettings]
     is_linear = common.input_code == "tiles" and common.net_arch == [] and not common.normalize_rewards
-    return is_linear and own.pair_statistics and own.bounded_step and common.n_steps == 1
+    return (
+        is_linear
+        and own.pair_statistics
+        and own.bounded_step
+        and common.n_steps == 1
+        and common.action_heads == "joint"
+    )
 
 
 def check(settings: Configuration, policy_kwargs: Mapping[str, Any], has_own_loss: bool) -> None:
@@ -43,7 +49,7 @@ def unused(settings: Configuration) -> Iterator[Unused]:
     """The settings that have no effect beside the others."""
     own = settings[DeepSettings]
     if own.solve_cycles and not _is_table(settings):
-        cause = "Only a table with pair statistics, the bounded step and the env's one-step rewards is solved"
+        cause = "Only a table with joint heads, pair statistics, the bounded step and one-step rewards is solved"
         yield Unused(("solve_cycles",), cause, 'Use `preset="deep"` as it is')
     if not own.prior_scale:
         yield Unused(("prior_rate",), "The weights have no prior", "Raise `prior_scale`")

@@ -1,12 +1,14 @@
 """The deep preset's settings, and its values for them."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import Field
 
+from sb3_lmc.buffers.actions import MAX_COMBINATIONS, level_counts
 from sb3_lmc.dqn.configuration import Values, replaced
-from sb3_lmc.dqn.presets import Task, without_epsilon
+from sb3_lmc.dqn.presets import LEVELS, Task, without_epsilon
 from sb3_lmc.dqn.settings import ChainSettings, PartSettings, setting
 
 
@@ -74,7 +76,10 @@ def deep(task: Task) -> Values:
         "double_q": False,
         "even_replay": True,
         "input_code": "tiles" if has_tiles else "none",
-        "net_arch": [] if has_tiles else [32 * task.n_actions],
+        "net_arch": []
+        if has_tiles
+        else [32 * min(math.prod(level_counts(task.action_space, LEVELS)), MAX_COMBINATIONS)],
+        "action_heads": "joint",
         "n_chains": 16,
         "prior_scale": 4.0,
         "deep_kwargs": {

@@ -172,9 +172,7 @@ class SolvedTargets(PairTargets, UpdateHook):
             self._warn_of_gamma(seen, buffer.gamma)
             self._note_tries(seen, buffer.full)
             optimism = max(highest, seen.means.max(), _OPTIMISM * self.settings.prior_scale)
-            self._solve(
-                seen, lowest, optimism if self._is_optimistic(seen) else None, batches.actions.shape[1], context
-            )
+            self._solve(seen, lowest, optimism if self._is_optimistic(seen) else None, batches.shape[1], context)
         self.waited = 0
 
     def _is_due(self, buffer: Any) -> bool:

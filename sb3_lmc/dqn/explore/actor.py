@@ -30,7 +30,16 @@ _MOST_STATES = 2**16  # An endless episode of `predict` forgets its tries after 
 def _with_epsilon(situation: Situation, actions: np.ndarray, repeats: list[int], epsilon: float) -> np.ndarray:
     if NO_LIMIT not in repeats:
         return situation.with_epsilon(actions, epsilon)
-    return np.where(np.equal(repeats, NO_LIMIT), actions, situation.with_epsilon(actions.copy(), epsilon))
+    return np.where(np.equal(repeats, NO_LIMIT), actions.T, situation.with_epsilon(actions.copy(), epsilon).T).T
+
+
+def _break_loop(scores: list[float], legal: list[int], tried: list[int], repeats: int, weight: float) -> int:
+    """The best of one dimension's legal choices, once its tries are held against each."""
+    values = [scores[choice] for choice in legal]
+    # On this scale the best is exactly 1, so that rounding doesn't decide a tie, here or in an export.
+    low, spread = min(values), max(values) - min(values) or 1
+    left = [(scores[choice] - low) / spread - weight * max(tried[choice] - repeats, 0) for choice in legal]
+    return legal[left.index(max(left))]
 
 
 def _mean_and_error(returns: list[float]) -> tuple[float, float]:
@@ -45,7 +54,8 @@ class ExplorerActor(Actor):
     think well of one.
 
     In both roles the loop breaker takes from an action's score `loop_breaker` times the spread of the scores, for each
-    time beyond the allowed repeats that the episode has taken it in this state.
+    time beyond the allowed repeats that the episode has taken it in this state. Factored heads get both rules in
+    each dimension.
 
     :ivar returns: The latest: of the explorer, and of the other role under each number of allowed repeats.
     :ivar paid: For each of the explorer's latest episodes, whether a step that didn't end it paid.
@@ -101,15 +111,6 @@ class ExplorerActor(Actor):
     def _weight(self) -> float:
         return self.explorer.settings.loop_breaker * self.explorer.counter.categorical
 
-    def _break_loop(self, scores: list[float], mask: np.ndarray | None, tried: list[int], repeats: int) -> int:
-        """One row's best legal action, once its tries are held against each."""
-        legal = list(range(len(scores))) if mask is None else np.flatnonzero(mask).tolist()
-        values = [scores[action] for action in legal]
-        # On this scale the best is exactly 1, so that rounding doesn't decide a tie, here or in an export.
-        low, spread = min(values), max(values) - min(values) or 1
-        left = [(scores[a] - low) / spread - self._weight() * max(tried[a] - repeats, 0) for a in legal]
-        return legal[left.index(max(left))]
-
     def _choose(
         self,
         situation: Situation,
@@ -122,17 +123,23 @@ class ExplorerActor(Actor):
         actions, counts = situation.best(scores), []
         if not self._weight():
             return _with_epsilon(situation, actions, repeats, epsilon)
-        rows = zip(memories, hashes(states).tolist(), actions.tolist(), repeats, strict=True)
-        for row, (memory, key, best, allowed) in enumerate(rows):
+        numbering, weight = self.explorer.counter.numbering, self._weight()
+        sizes = situation.groups or (situation.n_actions,)
+        rows = zip(memories, hashes(states).tolist(), numbering.outputs(actions).tolist(), repeats, strict=True)
+        for row, (memory, key, bests, allowed) in enumerate(rows):
             if len(tries := memory["tries"]) >= _MOST_STATES:
                 tries.clear()
             counts.append(tried := tries.setdefault(key, [0] * situation.n_actions))
-            if tried[best] > allowed:  # Otherwise it loses nothing, and stays the best.
-                mask = None if situation.masks is None else situation.masks[row]
-                actions[row] = self._break_loop(scores[row].tolist(), mask, tried, allowed)
+            for dimension, best in enumerate(bests):
+                if tried[best] > allowed:  # Otherwise it loses nothing, and stays the best.
+                    own = range(start := sum(sizes[:dimension]), start + sizes[dimension])
+                    legal = [one for one in own if situation.masks is None or situation.masks[row, one]]
+                    chosen = _break_loop(scores[row].tolist(), legal, tried, allowed, weight)
+                    actions[(row, dimension) if situation.groups else row] = chosen - start
         actions = _with_epsilon(situation, actions, repeats, epsilon)
-        for tried, action in zip(counts, actions.tolist(), strict=True):
-            tried[action] += 1
+        for tried, taken in zip(counts, numbering.outputs(actions).tolist(), strict=True):
+            for choice in taken:
+                tried[choice] += 1
         return actions
 
     def _trials(self, states: Any) -> tuple[int, Any]:
@@ -159,7 +166,7 @@ class ExplorerActor(Actor):
         scores = scores + owed * explores * (1 + np.ptp(scores, 1, keepdims=True))
         actions = self._choose(situation, states, memories, scores, repeats, situation.epsilon)
         if situation.training:
-            chosen = np.arange(len(actions)), actions
+            chosen = np.arange(len(actions))[:, None], counter.numbering.outputs(actions)
             self.tried[pairs[chosen]] += owed[chosen] > 0
         return actions
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.buffers.batches import CURRENT, NEXT, Batches
 from sb3_lmc.common.checks import InputError, known_names
 from sb3_lmc.dqn.explore.settings import ExploreSettings
@@ -35,15 +36,16 @@ class Counter:
 
     survey: Survey
 
-    def __init__(self, settings: ExploreSettings, n_actions: int, seed: int, verbose: bool = False) -> None:
-        self.settings, self.n_actions, self.seed, self.verbose = settings, n_actions, seed, verbose
+    def __init__(self, settings: ExploreSettings, numbering: ActionNumbers, seed: int, verbose: bool = False) -> None:
+        self.settings, self.numbering, self.seed, self.verbose = settings, numbering, seed, verbose
         self.first_reward_step = -1
         self._start()
 
     def _start(self) -> None:
         given = self.settings.novelty
         self.novelty: Novelty = MEASURES[given](self.seed) if isinstance(given, str) else given
-        self.episodic, self.version, self.categorical, self.tabular = EpisodicBonus(self.n_actions), -1, 0.0, 0.0
+        self.episodic = EpisodicBonus(self.numbering.count)
+        self.version, self.categorical, self.tabular = -1, 0.0, 0.0
         self.key: StateKey | None = None
         self.unrepeated, self.detours = 0.0, Detours()
         self.pairs: dict[int, int] = {}  # for each (state, action) pair, its place in `examples`
@@ -151,7 +153,7 @@ class Counter:
         if self.categorical and (is_new or survey.total <= _REACH_SAMPLE):
             slots = sample_slots(buffer, _REACH_SAMPLE)
             before, after = (self.states(observations_at(buffer, slots, which)) for which in (CURRENT, NEXT))
-            self.episodic.reach = within_reach(before, after, buffer.actions.take(slots))
+            self.episodic.reach = within_reach(before, after, self.numbering.outputs(buffer.actions_at(slots)))
         elif is_new:
             self.episodic.reach = np.zeros(0, int)
         if isinstance(self.novelty, AutomaticCounts):
@@ -174,12 +176,14 @@ class Counter:
         buffer.marks.put(slots, 1)
         if self.key is None or not self.key.exactness:
             return
-        now, actions = self.states(observations_at(buffer, slots, CURRENT)), buffer.actions.take(slots)
+        now, actions = self.states(observations_at(buffer, slots, CURRENT)), buffer.actions_at(slots)
+        choices = list(map(tuple, self.numbering.outputs(actions).tolist()))
+        actions = hashes(actions).view(np.int64) if self.numbering.groups else actions
         if self.categorical:
             envs, starts = (slots % buffer.n_envs).tolist(), self._starts(buffer, slots).tolist()
             states = (now, self.key.coarse(then))
             buffer.marks.put(
-                slots, self.episodic.bonuses(envs, starts, *states, actions.tolist(), self.settings.discovery_bonus)
+                slots, self.episodic.bonuses(envs, starts, *states, choices, self.settings.discovery_bonus)
             )
             if self.settings.imitation_margin:
                 self.detours.take_in(slots.tolist(), envs, starts, hashes(now).tolist(), actions.tolist())

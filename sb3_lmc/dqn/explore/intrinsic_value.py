@@ -74,7 +74,7 @@ class Explorer(BatchTransform, UpdateHook):
         buffer, settings, scale = context.buffer, self.settings, scale_of(context.network)
         if self.scale.is_settled and self.has_gained:
             self.task_scale *= min(self.scale.unit / scale.unit, 1)
-        self.scale, batches.futures = scale, np.zeros(batches.actions.shape, np.float32)
+        self.scale, batches.futures = scale, np.zeros(batches.shape, np.float32)
         self.has_gained = self.has_gained or bool(
             scale.returns(batches.returns, batches.discounts).max() > _SMALLEST_SIZE
         )
@@ -104,8 +104,6 @@ class Explorer(BatchTransform, UpdateHook):
             np.abs(self.scale.outputs(batches.returns + batches.discounts * batches.futures)).max(1).tolist()
         ):
             self.task_scale = max(self.task_scale + _SLOW * (largest - self.task_scale), _SMALLEST_SIZE)
-        if self.policy is not None and self.settings.explore_share > 0:
-            self._update(len(batches.actions), batches.actions.shape[1], context)
 
     def bonus_batch(self, slots: np.ndarray, buffer: Any) -> Batches:
         """W's batches at (G, B) slots."""
@@ -128,7 +126,13 @@ class Explorer(BatchTransform, UpdateHook):
         batches.futures = np.zeros(slots.shape, np.float32)
         return batches
 
-    def _update(self, count: int, batch_size: int, context: Context) -> None:
+    @property
+    def works_beside(self) -> bool:  # type: ignore[override]
+        return self.policy is not None and self.settings.explore_share > 0
+
+    def beside_update(self, batches: Batches, context: Context) -> None:
+        """As many updates of W as Q gets."""
+        count, batch_size = batches.shape
         buffer, learner = context.buffer, self.learner(isinstance(context.learner, CompiledLearner))
         slots = self.counter.draw(context.rng, buffer.size() * buffer.n_envs, (count, batch_size))
         batches = self.bonus_batch(slots, buffer)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.dqn.configuration import Configuration, fields_of
 from sb3_lmc.dqn.explore.counting import Counter
 from sb3_lmc.dqn.explore.intrinsic_value import Explorer
@@ -48,10 +49,9 @@ def parts(
     own = settings[ExploreSettings]
     if not isinstance(survey, Survey) or not (earlier or own.is_on()):
         return {}
+    numbering = ActionNumbers(factory.action_space, settings.common.action_bins, settings.common.action_heads)
     explorer = (
-        earlier
-        if isinstance(earlier, Explorer)
-        else Explorer(own, Counter(own, factory.n_actions, seed, factory.verbose))
+        earlier if isinstance(earlier, Explorer) else Explorer(own, Counter(own, numbering, seed, factory.verbose))
     )
     explorer.settings = own
     explorer.counter.configure(own, survey)

@@ -1,6 +1,7 @@
 """The shell: SB3's protocol of `learn`, `predict`, `save` and hooks, around the parts that do the work."""
 
 import contextlib
+import dataclasses
 import inspect
 import io
 import itertools
@@ -21,11 +22,12 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.utils import LinearSchedule, set_random_seed
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 from torch import Tensor
 
 from sb3_lmc.buffers import EpisodeReplayBuffer
+from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.buffers.batches import Batches
 from sb3_lmc.buffers.files import write_replay
 from sb3_lmc.common.checks import InputError, choice, integer, known_names
@@ -58,12 +60,14 @@ from sb3_lmc.dqn.shell.arguments import Arguments, describe, takes
 from sb3_lmc.dqn.shell.migrations import migrate
 from sb3_lmc.dqn.shell.planning import relabelled
 from sb3_lmc.dqn.shell.player import Player
-from sb3_lmc.dqn.shell.single_env import SingleEnv, quickest_step
+from sb3_lmc.dqn.shell.single_env import SingleEnv, copied, quickest_step
 from sb3_lmc.dqn.survey import Survey
 from sb3_lmc.dqn.trainer import PROBE_SIZE, Round, Trainer
 from sb3_lmc.dqn.watchdog import WarnOnce, Watchdog
+from sb3_lmc.episodic.vector_envs import as_vec_env, has_attr, try_seed
+from sb3_lmc.networks.action_head import narrowed
 from sb3_lmc.networks.edits import Watch, overridden
-from sb3_lmc.networks.q_network import Head, as_learned, head_of, member_values, narrowed, trainable
+from sb3_lmc.networks.q_network import Head, as_learned, head_of, member_values, trainable
 from sb3_lmc.optim import Sampler
 from sb3_lmc.optim.tensors import derive_key
 from sb3_lmc.persistence.evaluations import resume_evaluations
@@ -233,7 +237,7 @@ class BaseDQN(DQN):
         factory = PolicyFactory(self.policy_class, self.policy_kwargs, self.observation_space, self.action_space)
         task = Task(
             self.observation_space,
-            factory.n_actions,
+            self.action_space,
             self.n_envs,
             factory.extractor(),
             kind_of(kind),
@@ -250,7 +254,7 @@ class BaseDQN(DQN):
         """These values, with the `given` ones in their place."""
         values = replaced(values, given)
         if values.get("use_action_masks") is None and self.env is not None:
-            values["use_action_masks"] = self.env.has_attr("action_masks")
+            values["use_action_masks"] = has_attr(self.env, "action_masks")
         settings = Configuration(self.recipe.kinds, values)
         self.recipe.check(settings, self.policy_kwargs, bool(overridden(self, "compute_loss")))
         return settings
@@ -272,14 +276,23 @@ class BaseDQN(DQN):
         """All that the network is built from."""
         layers = self.policy_kwargs.get("net_arch")
         layers = self._settings.common.net_arch if layers is None else list(layers)
-        return {**vars(self._head()), "net_arch": layers, "preset": self.preset}
+        head, numbering = self._head(), self._numbering()
+        if numbering.groups or isinstance(self.action_space, spaces.Box):
+            head = dataclasses.replace(head, levels=numbering.sizes, factored=bool(numbering.groups))
+        return {**vars(head), "net_arch": layers, "preset": self.preset}
+
+    def _numbering(self) -> ActionNumbers:
+        settings = self._settings.common
+        if settings.action_bins is not None and not isinstance(self.action_space, spaces.Box):
+            raise InputError(f"`action_bins` cuts a Box into levels, and these are {self.action_space}. Leave it out.")
+        return ActionNumbers(self.action_space, settings.action_bins, settings.action_heads)
 
     # Building
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        env = env_checks.without_text(env)
-        env_checks.check_spaces("A DQN agent", env)
+        env = env_checks.without_text(as_vec_env(env, monitor_wrapper))
+        env_checks.check_spaces(env)
         wrapped = DQN._wrap_env(env, verbose, monitor_wrapper)
         if isinstance(env, VecEnv):
             return wrapped
@@ -308,7 +321,10 @@ class BaseDQN(DQN):
         self._reseeded = states is None or states["seed"] != self.seed
         if not self._reseeded:
             self._generators.load_state_dict(states)
-        self._source = BatchSource(self.observation_space, self.action_space, self.n_envs, self.replay_buffer_kwargs)
+        numbering = self._numbering()
+        self._source = BatchSource(
+            self.observation_space, self.action_space, numbering, self.n_envs, self.replay_buffer_kwargs
+        )
         self.n_actions = self._source.n_actions
         if self.replay_buffer is None:
             kind = self.replay_buffer_class or EpisodeReplayBuffer
@@ -316,7 +332,7 @@ class BaseDQN(DQN):
         self._build_policy(loading)
         self._trainer, self._watchdog = Trainer(self._source, self._cache, self._n_updates), Watchdog()
         self._build_parts()
-        self._player = Player(self.make_actor(), self.action_space)
+        self._player = Player(self.make_actor(), self.action_space, numbering)
         if isinstance(survey := self._trainer.parts.get("survey"), Survey) and not loading:
             survey.watch(self.q_net)
         self._adopted = {name: attributes[name] for name in _OBJECTS}
@@ -369,8 +385,15 @@ class BaseDQN(DQN):
 
         :param seed: With None, nothing changes.
         """
-        super().set_random_seed(seed)
-        if seed is not None and "_trainer" in vars(self):
+        if seed is None:
+            return
+        set_random_seed(seed, using_cuda=self.device.type == "cuda")
+        self.action_space.seed(seed)
+        if self.env is not None and not try_seed(self.env, seed):
+            self._warn(
+                "The vector env has no `seed` method, so `seed` fixes only the agent. Seed the env as you make it."
+            )
+        if "_trainer" in vars(self):
             self.seed = checked(fields_of(*self.recipe.kinds)["seed"], seed)
             self._generators, self._watch = Generators(self.seed), None
             self._optimizer.restart_noise(self.policy.optimizer, self._generators.noise_seed)
@@ -603,7 +626,10 @@ class BaseDQN(DQN):
             self._refilled_at = 0 if reset_num_timesteps else self.num_timesteps + settings.learning_starts
             self._stopped_rollout = None
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        if resets or self._player.queues is None:
+            self._player.begin_episodes(env)
         if resets:
+            self._last_obs = copied(self._last_obs)
             env_checks.check_normaliser(env, self._vec_normalize_env, self._last_obs)
         self._player.read_masks(self.env, bool(self._settings.common.use_action_masks))
         self._transposes_images = export.transposes_images(env)
@@ -742,7 +768,7 @@ class BaseDQN(DQN):
         ended = len(dones) - dones.tolist().count(False)
         is_plain = normaliser is None and isinstance(self.replay_buffer, EpisodeReplayBuffer)
         if not is_plain or (ended and (through_sb3 or type(new_obs) is not np.ndarray)):
-            self._store_as_sb3(buffer, actions, new_obs, rewards, dones, infos)
+            self._store_as_sb3(buffer, actions, copied(new_obs), rewards, dones, infos)
             return ended
         # SB3 copies every observation, which it needs to do only to put a final one in its place.
         next_obs = new_obs.copy() if ended else new_obs
@@ -750,7 +776,7 @@ class BaseDQN(DQN):
             if (final := infos[env].get("terminal_observation")) is not None:
                 next_obs[env] = final
         buffer.add(self._last_obs, next_obs, actions, rewards, dones, infos)
-        self._last_original_obs, self._last_obs = self._last_obs, new_obs
+        self._last_original_obs, self._last_obs = self._last_obs, copied(new_obs)
         return ended
 
     @uninterrupted
@@ -883,10 +909,12 @@ class BaseDQN(DQN):
         masks = None
         if action_masks is not None:
             masks = torch.as_tensor(checked_masks(action_masks, values.shape[1], self._player.numbering))
-        return narrowed(values, getattr(self.q_net, "advantage", 0.0), masks).numpy()
+        return narrowed(values, getattr(self.q_net, "advantage", 0.0), masks, self._player.numbering.groups).numpy()
 
     def q_values(self, observation: Any, action_masks: np.ndarray | None = None) -> np.ndarray:
         """The mean over members, as (batch, actions), in the env's units. One observation counts as a batch of one.
+
+        Factored heads give a value for each choice of each dimension, side by side. An action's is the mean of its own.
 
         :param observation: One observation, or a batch.
         :param action_masks: The legal actions. Advantage learning measures each value from the best of them.
@@ -933,7 +961,7 @@ class BaseDQN(DQN):
         gradient_steps = integer("gradient_steps", gradient_steps, at_least=1)
         if self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs:
             raise InputError("`plan` learns from raw observations. Train without `VecNormalize`'s `norm_obs`.")
-        buffer, packed = relabelled(self.replay_buffer, reward_fn), io.BytesIO()
+        buffer, packed = relabelled(self.replay_buffer, self._player.numbering, reward_fn), io.BytesIO()
         self.save(packed)
         agent = type(self).load(packed, device=self.device)
         agent.replay_buffer, agent._n_updates, agent._refilled_at, agent._current_progress_remaining = buffer, 0, 0, 1.0
@@ -1111,5 +1139,5 @@ class BaseDQN(DQN):
         if not checkpoint.restore(model.env, model.policy):
             model._last_obs = None
             # With the run's own seed the env would repeat the run's first episodes.
-            model.env.seed(derive_key(model._generators.noise_seed, model.num_timesteps) % 2**31)
+            try_seed(model.env, derive_key(model._generators.noise_seed, model.num_timesteps) % 2**31)
         return model

@@ -29,15 +29,10 @@ def without_text(env: Any) -> Any:
     return gym.wrappers.FilterObservation(env, kept)
 
 
-def check_spaces(agent: str, env: Any) -> None:
+def check_spaces(env: Any) -> None:
     """Look at an env's spaces before SB3 wraps it, which fails obscurely on these."""
-    space = getattr(env, "action_space", None)
-    if isinstance(space, spaces.Space) and not isinstance(space, actions.SPACES):
-        raise InputError(
-            f"{agent} needs a Discrete action space, or a MultiDiscrete or MultiBinary one, and this env's is {space}. "
-            'Discretise the actions, or use SAC or PPO with `policy_kwargs={"optimizer_class": '
-            "sb3_lmc.optim.AdamLMC, ...}`."
-        )
+    if isinstance(space := getattr(env, "action_space", None), spaces.Space):
+        actions.check_space(space)
     for key, part in parts_of(getattr(env, "observation_space", None)).items():
         if isinstance(part, spaces.Space) and not isinstance(part, NUMERIC):
             nested = isinstance(part, spaces.Tuple | spaces.Dict)

@@ -32,7 +32,9 @@ def _as_reward(given: Any) -> float:
     return reward
 
 
-def relabelled(buffer: Any, reward_fn: Callable[[Any, Any, Any], float]) -> EpisodeReplayBuffer:
+def relabelled(
+    buffer: Any, numbering: ActionNumbers, reward_fn: Callable[[Any, Any, Any], float]
+) -> EpisodeReplayBuffer:
     """A copy of a replay buffer, with these rewards."""
     if not callable(reward_fn):
         raise InputError(f"`reward_fn` must be a function of (obs, action, next_obs), not {reward_fn!r}.")
@@ -40,11 +42,10 @@ def relabelled(buffer: Any, reward_fn: Callable[[Any, Any, Any], float]) -> Epis
         raise InputError(
             "`plan` needs transitions in the agent's own replay. Call `learn` or `load_replay_buffer` first."
         )
-    numbering = ActionNumbers(buffer.action_space)
     rewards = np.zeros(buffer.rewards.shape, np.float32)
     for slots in in_pieces(buffer, np.arange(buffer.size() * buffer.n_envs)):
         now, then = (_rows(observations_at(buffer, slots, which)) for which in (CURRENT, NEXT))
-        found = list(map(reward_fn, now, numbering.actions(buffer.actions.take(slots)), then))
+        found = list(map(reward_fn, now, numbering.actions(buffer.actions_at(slots)), then))
         rewards.put(slots, list(map(_as_reward, found)))
     if np.ptp(rewards[: buffer.size()]) == 0:
         warnings.warn(

@@ -14,7 +14,9 @@ from sb3_lmc.dqn.generators import Generators
 from sb3_lmc.dqn.learners import Learner, TorchLearner
 from sb3_lmc.dqn.learners.cache import LearnerCache, chooses_actions
 from sb3_lmc.dqn.masks import WithMasks, checked_masks, current_masks, keep_final_masks, masks_of_next
+from sb3_lmc.dqn.shell.reset_steps import WithoutResetSteps
 from sb3_lmc.episodic.policy import HOW_TO_PASS_STATE
+from sb3_lmc.episodic.vector_envs import has_attr
 from sb3_lmc.networks.edits import overridden
 from sb3_lmc.networks.encoder import DenseEncoder
 
@@ -24,16 +26,18 @@ class Player:
 
     :param actor: Chooses among the numbered actions.
     :param action_space: The env's.
+    :param numbering: That of its actions.
     :ivar masks: Each env's legal actions now, or None if masks are not obeyed.
     :ivar step: The timestep that was last stored.
     """
 
     generators: Generators
 
-    def __init__(self, actor: Actor, action_space: spaces.Space) -> None:
-        self.actor, self.action_space, self.numbering = actor, action_space, ActionNumbers(action_space)
+    def __init__(self, actor: Actor, action_space: spaces.Space, numbering: ActionNumbers) -> None:
+        self.actor, self.action_space, self.numbering = actor, action_space, numbering
         self.masks: np.ndarray | None = None
         self.step, self.has_own_sampling = 0, False
+        self.queues: WithoutResetSteps | None = None
         # While an overridden `predict` chooses a training step's actions, the memories of its episodes.
         self.memories: list[Any] | None = None
 
@@ -41,24 +45,29 @@ class Player:
         """Draw from these generators, or by the action space's `sample` if a user has replaced that."""
         self.generators, self.has_own_sampling = generators, bool(overridden(self.action_space, "sample"))
 
+    def begin_episodes(self, env: VecEnv) -> None:
+        """The envs have been reset."""
+        self.queues = WithoutResetSteps(env.num_envs) if getattr(env.unwrapped, "has_reset_steps", False) else None
+
     def read_masks(self, env: VecEnv | None, obeys: bool) -> None:
         """Start or stop obeying the env's masks."""
         self.masks = None
         if obeys and env is not None:
-            if not env.has_attr("action_masks"):
+            if not has_attr(env, "action_masks"):
                 raise InputError(
                     "`use_action_masks` needs an env with an `action_masks()` method. Add it, or turn it off."
                 )
             keep_final_masks(env)
             self.masks = current_masks(env, self.numbering)
 
-    def _sample(self) -> int:
-        return int(self.numbering.numbers(self.action_space.sample())[0])
+    def _sample(self) -> Any:
+        return self.numbering.numbers(self.action_space.sample())[0]
 
     def _situation(self, observations: Any, learner: Learner, masks: Any, epsilon: float, training: bool) -> Situation:
         rng = self.generators.acting if training else self.generators.predict
         sample = self._sample if self.has_own_sampling else None
-        return Situation(observations, learner, self.numbering.count, masks, epsilon, rng, training, sample)
+        count, groups = self.numbering.count, self.numbering.groups
+        return Situation(observations, learner, count, masks, epsilon, rng, training, sample, groups)
 
     def act(
         self,
@@ -84,7 +93,8 @@ class Player:
                 "notices where episodes end. Have your override call `super()._store_transition`."
             )
         if epsilon is None:
-            return situation.with_epsilon(np.zeros(len(memories), np.int64), 1.0)
+            shape = (len(memories), len(situation.groups)) if situation.groups else len(memories)
+            return situation.with_epsilon(np.zeros(shape, np.int64), 1.0)
         if predict is None:
             return self.actor.explore(situation, memories)
         self.memories = memories
@@ -95,9 +105,11 @@ class Player:
             self.memories = None
 
     def observe(self, step: int, rewards: np.ndarray, dones: np.ndarray, infos: Any, env: Any, buffer: Any) -> Any:
-        """Take in a step of the envs. Return what to store it in: `buffer`, or a stand-in that adds the masks."""
+        """Take in a step of the envs. Return what to store it in: `buffer`, or a stand-in for that."""
         self.step = step
         self.actor.observe(rewards, dones)
+        if self.queues is not None:
+            self.queues.buffer, buffer = buffer, self.queues
         if self.masks is None:
             return buffer
         masks, self.masks = self.masks, current_masks(env, self.numbering)
@@ -136,7 +148,7 @@ class Player:
         if method := chooses_actions(policy):
             chosen, state = policy.predict(observation, state, episode_start, deterministic)
             numbers = numbering.numbers(chosen) + (0 if hasattr(policy, "numbering") else numbering.start)
-            if masks is not None and not masks[np.arange(rows), numbers].all():
+            if masks is not None and not np.take_along_axis(masks, numbering.outputs(numbers), 1).all():
                 raise InputError(f"The policy's own `{method}` chose a masked action. It is not given the masks.")
             numbers = numbers if deterministic else situation.with_epsilon(numbers, epsilon)
         elif memories is not None:

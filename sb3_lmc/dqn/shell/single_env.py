@@ -27,6 +27,13 @@ def _copied(value: Any) -> Any:
     return value.copy("K") if type(value) is np.ndarray and not value.dtype.hasobject else copy.deepcopy(value)
 
 
+def copied(observations: Any) -> Any:
+    """A batch that an env can't change. Some vector envs write each step's into the same arrays."""
+    if isinstance(observations, dict):
+        return {key: part.copy() for key, part in observations.items()}
+    return observations.copy("K")
+
+
 def step_all(envs: Any, actions: np.ndarray) -> VecEnvStepReturn:
     """What `envs.step(actions)` returns, for a `DummyVecEnv` whose observations are arrays."""
     observations, rewards, dones, infos = envs.buf_obs[None], envs.buf_rews, envs.buf_dones, envs.buf_infos

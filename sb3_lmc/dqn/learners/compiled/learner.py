@@ -58,7 +58,9 @@ def _layout(network: QNetwork) -> Layout:
     starts = np.cumsum([0, *(parameter.numel() for parameter in head.parameters())])
     start_of = dict(zip(head.parameters(), starts, strict=False))
     weight_at, bias_at = (np.array([start_of[tensor] for tensor in tensors]) for tensors in (weights, biases))
-    shape = (len(weights), mlps, network.head.members, int(network.action_space.n))
+    actions = int(network.action_space.n)
+    groups = network.head.groups or (actions,)
+    shape = (len(weights), mlps, network.head.members, actions, len(groups), np.cumsum([0, *groups]))
     options = (
         network.head.dueling,
         network.activation_fn is nn.Tanh,
@@ -83,7 +85,7 @@ class CompiledLearner:
 
     def __init__(self, policy: Any, bounded: bool = False) -> None:
         self.policy, self.network, self.code = policy, policy.q_net, policy.q_net.code
-        self.net = _layout(self.network)
+        self.net, self.groups = _layout(self.network), self.network.head.groups
         self.grid = self.code.grid.numpy() if self.network.head.tiles else None
         self.encoder, self.is_sparse = self.network.encoder, self.network.head.codes
         self.q_shape, self.features = (self.net.members, self.net.actions), self.network.features_dim
@@ -160,8 +162,9 @@ class CompiledLearner:
             earlier=np.zeros(rows * per_row, np.int64),
         )
         values = _floats(inputs, *self.q_shape), _floats(inputs, *self.q_shape)
-        numbers = [np.zeros(shape, np.int64) for shape in ((3, inputs), inputs, rows, (rows, members))]
-        slopes, rivals, shortfalls = _floats(rows, members), numbers[3].copy(), _floats(rows, members)
+        choices = (rows, members, self.net.dimensions)
+        numbers = [np.zeros(shape, np.int64) for shape in ((3, inputs), inputs, rows, choices)]
+        slopes, rivals, shortfalls = _floats(rows, members), numbers[3].copy(), _floats(*choices)
         self.cache = Cache(*values, numbers[0], numbers[1], numbers[2], numbers[3], slopes, rivals, shortfalls)
 
     def _one_hot(self, positions: np.ndarray) -> Inputs:
@@ -215,7 +218,7 @@ class CompiledLearner:
         return self.network.scale.values(values)
 
     def best_actions(self, observations: Any) -> np.ndarray:
-        """For each observation, the action to which any member gives the largest value."""
+        """For each observation, the action to which any member gives the largest value. It takes joint heads."""
         if len(self.prior):
             return self.values(observations).max(1).argmax(1)
         inputs = self._inputs(observations)
@@ -226,7 +229,7 @@ class CompiledLearner:
     def update(self, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
         if not (rule.bounded or self.has_state) or (rule.feel_good and len(batches.observations) < 3):
             raise ValueError("The rule doesn't fit this learner or these batches.")
-        batches.conform(*self.q_shape, self.noise_size)
+        batches.conform(*self.q_shape, self.noise_size, len(self.groups))
         if (scale := self.network.scale).is_identity():
             return self._update(batches, rule)
         # The kernels work on the network's outputs.
@@ -244,12 +247,12 @@ class CompiledLearner:
         return loss * scale.unit**2, scale.values(first_value)
 
     def _update(self, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
-        count, batch_size = batches.actions.shape
+        count, batch_size = batches.shape
         if batches.hot_positions is not None and self.plain_vectors and getattr(self.encoder, "is_identity", True):
             inputs = self._one_hot(batches.hot_positions)
         else:
             inputs = self._inputs(batches.read(batches.rows))
-        known = max(inputs.rows, 3 * batches.actions.size)
+        known = max(inputs.rows, 3 * count * batch_size)
         if batch_size != self.room_for[0] or known > self.room_for[1]:
             self._make_room(batch_size, known)
         data = Data(
@@ -278,10 +281,10 @@ class CompiledLearner:
             self.net, self.memory, inputs, data, rule, step, self.room, self.bounded_room, self.cache, totals
         ):
             raise InputError(
-                f"A batch has an action outside 0 to {self.q_shape[1] - 1}, or an observation that it doesn't hold. "
-                "Check what was written into the replay buffer."
+                f"A batch has an action outside 0 to {np.diff(self.net.starts).squeeze() - 1}, or an observation that "
+                "it doesn't hold. Check what was written into the replay buffer."
             )
-        terms = batches.actions.size * self.q_shape[0]
+        terms = count * batch_size * self.q_shape[0]
         return totals.item(0) / terms, totals.item(1) / terms
 
     def _live_rows(self, group: dict[str, Any]) -> np.ndarray | None:

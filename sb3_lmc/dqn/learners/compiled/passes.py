@@ -25,7 +25,9 @@ class Layout(NamedTuple):
     layers: int
     mlps: int
     members: int
-    actions: int
+    actions: int  # the values that a member gives
+    dimensions: int  # of factored heads, or 1
+    starts: Integers  # (dimensions + 1,) where each one's choices begin
     dueling: bool
     tanh: bool
     input_major: bool  # the first weight is (inputs, units) as in `EnsembleMLP`, not (units, inputs) as in `nn.Linear`
@@ -120,26 +122,26 @@ def _through_tanh(delta: Floats, output: Floats, size: int) -> None:
 
 
 @routine()
-def _duel(q: Floats, last: Floats, count: int, actions: int) -> None:
-    """Q from `count` rows of advantages that each end with the state's value."""
+def _duel(q: Floats, last: Floats, count: int, actions: int, gain: np.float32) -> None:
+    """Q from `count` rows of advantages that each end with the state's value. The advantages count `gain` times."""
     for i in range(count):
         own, total = last + i * (actions + 1), ZERO
         for a in range(actions):
             total += own[a]
-        shift = own[actions] - total / np.float32(actions)
+        shift = own[actions] - gain * total / np.float32(actions)
         for a in range(actions):
-            q[i * actions + a] = own[a] + shift
+            q[i * actions + a] = gain * own[a] + shift
 
 
 @routine()
-def _through_duel(last: Floats, q: Floats, count: int, actions: int) -> None:
+def _through_duel(last: Floats, q: Floats, count: int, actions: int, gain: np.float32) -> None:
     for i in range(count):
         own, slopes, total = last + i * (actions + 1), q + i * actions, ZERO
         for a in range(actions):
             total += slopes[a]
         own[actions], mean = total, total / np.float32(actions)
         for a in range(actions):
-            own[a] = slopes[a] - mean
+            own[a] = gain * (slopes[a] - mean)
 
 
 @routine()
@@ -193,7 +195,7 @@ def forward(net: Layout, weights: Floats, inputs: Inputs, room: Pass, n: int) ->
             for j in range(n * width):
                 out[j] = ZERO if out[j] < ZERO else out[j]  # NaN passes, so that divergence is seen
     if net.dueling:
-        _duel(room.q, out, n * net.members, net.actions)
+        _duel(room.q, out, n * net.members, net.actions, np.float32(net.dimensions))
     else:
         copy(room.q, out, n * net.members * net.actions)
 
@@ -203,7 +205,7 @@ def backward(net: Layout, weights: Floats, room: Pass, n: int) -> None:
     """Fill `room.deltas`, given the derivatives by Q in `room.q`."""
     delta, mlps = room.deltas + (net.layers - 1) * room.stride, net.mlps
     if net.dueling:
-        _through_duel(delta, room.q, n * net.members, net.actions)
+        _through_duel(delta, room.q, n * net.members, net.actions, np.float32(net.dimensions))
     else:
         copy(delta, room.q, n * net.members * net.actions)
     for layer in range(net.layers - 1, 0, -1):

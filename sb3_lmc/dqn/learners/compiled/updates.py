@@ -56,10 +56,10 @@ class Cache(NamedTuple):
     versions: Integers  # (3, R): of those two, and of `places`
     places: Integers  # (R,) each input's row in the training pass
     terms: Integers  # (2 B,) each loss term's row in that pass
-    chosen: Integers  # (2 B, members) the action whose value each loss term moves
+    chosen: Integers  # (2 B, members, dimensions) the choices whose mean value each loss term moves
     slopes: Floats  # (2 B, members) the loss's derivative by that value
-    rivals: Integers  # (B, members) the action that comes nearest to the one that should lead by a margin
-    shortfalls: Floats  # (B, members) how much of the margin is missing
+    rivals: Integers  # (B, members, dimensions) the choice that comes nearest to the one that should lead by a margin
+    shortfalls: Floats  # (B, members, dimensions) how much of the margin is missing
 
 
 @routine()
@@ -98,32 +98,54 @@ def _refresh(
 
 
 @routine()
-def _best(values: Floats, actions: int, masks: Flags, row: int) -> int:
+def _best(net: Layout, d: int, values: Floats, masks: Flags, row: int) -> int:
+    """Where the best legal choice of dimension d is among the `values`."""
     best = -1
-    for a in range(actions):
-        if (not masks or masks[row * actions + a]) and (best < 0 or values[a] > values[best]):
+    for a in range(net.starts[d], net.starts[d + 1]):
+        if (not masks or masks[row * net.actions + a]) and (best < 0 or values[a] > values[best]):
             best = a
-    return best if best > 0 else 0
+    return best if best > 0 else net.starts[d]
+
+
+@routine()
+def _best_value(net: Layout, values: Floats, chooser: Floats, masks: Flags, row: int) -> np.float32:
+    """The value of the action that `chooser` ranks first."""
+    total = ZERO
+    for d in range(net.dimensions):
+        total += values[_best(net, d, chooser, masks, row)]
+    return total / np.float32(net.dimensions)
+
+
+@routine()
+def _value(net: Layout, values: Floats, chosen: Integers) -> np.float32:
+    """That of an action: the mean over its choices."""
+    total = ZERO
+    for d in range(net.dimensions):
+        total += values[chosen[d]]
+    return total / np.float32(net.dimensions)
 
 
 @routine()
 def _loss(net: Layout, data: Data, rule: UpdateRule, q: Floats, cache: Cache, g: int, totals: Doubles) -> None:
-    """Fill `cache.chosen` and `cache.slopes`, and add the summed loss and first-observation values to `totals`."""
+    """Fill `cache.chosen` and `cache.slopes`, and add the summed loss to `totals`."""
     size, members, actions, everything = data.size, net.members, net.actions, data.batches * data.size
     chooser = cache.of_online if rule.double_q else cache.of_target
     for i in range(size):
         at, errors, futures = g * size + i, ZERO, ZERO
-        action, current, following = data.actions[at], data.observations[at], data.observations[NEXT * everything + at]
+        current, following = data.observations[at], data.observations[NEXT * everything + at]
         for m in range(members):
-            ahead = (following * members + m) * actions
-            future = cache.of_target[ahead + _best(chooser + ahead, actions, data.masks, at)]
+            chosen, ahead = cache.chosen + (i * members + m) * net.dimensions, (following * members + m) * actions
+            for d in range(net.dimensions):
+                chosen[d] = net.starts[d] + data.actions[at * net.dimensions + d]
+            future = _best_value(net, cache.of_target + ahead, chooser + ahead, data.masks, at)
             target = data.returns[at] + data.discounts[at] * future
             if rule.advantage:
                 now = cache.of_target + (current * members + m) * actions
-                target -= np.float32(rule.advantage) * (now[_best(now, actions, data.current_masks, at)] - now[action])
+                gap = _best_value(net, now, now, data.current_masks, at) - _value(net, now, chosen)
+                target -= np.float32(rule.advantage) * gap
             if data.target_offsets:
                 target += data.target_offsets[at * members + m]
-            error = q[(cache.terms[i] * members + m) * actions + action] - target
+            error = _value(net, q + (cache.terms[i] * members + m) * actions, chosen) - target
             errors, futures = errors + abs(error) / np.float32(members), futures + future / np.float32(members)
             weight = data.member_weights[at * members + m] if data.member_weights else ONE
             if not rule.huber:
@@ -133,7 +155,7 @@ def _loss(net: Layout, data: Data, rule: UpdateRule, q: Floats, cache: Cache, g:
             else:
                 loss, slope = 0.5 * error * error, 1.0 * error
             totals[0] += weight * loss
-            cache.chosen[i * members + m], cache.slopes[i * members + m] = action, weight * slope
+            cache.slopes[i * members + m] = weight * slope
         if data.errors:
             data.errors[at] = errors
         if data.futures:
@@ -142,32 +164,35 @@ def _loss(net: Layout, data: Data, rule: UpdateRule, q: Floats, cache: Cache, g:
 
 @routine()
 def _margins(net: Layout, data: Data, q: Floats, cache: Cache, g: int, totals: Doubles) -> None:
-    """Fill `cache.rivals` and `cache.shortfalls`: the best other action, and how far it is within the margin."""
-    for i in range(data.size):
-        at = g * data.size + i
-        for m in range(net.members):
-            own, values = i * net.members + m, q + (cache.terms[i] * net.members + m) * net.actions
+    """Fill `cache.rivals` and `cache.shortfalls`: the best other choice, and how far it is within the margin."""
+    for term in range(data.size * net.members):
+        i = term // net.members
+        at, values = g * data.size + i, q + (cache.terms[i] * net.members + term % net.members) * net.actions
+        for d in range(net.dimensions):
+            own = term * net.dimensions + d
             cache.rivals[own], cache.shortfalls[own] = 0, ZERO
-            for a in range(net.actions if data.margins[at] > 0 else 0):
-                shortfall = values[a] + data.margins[at] - values[data.actions[at]]
+            for a in range(net.starts[d], net.starts[d + 1] if data.margins[at] > 0 else 0):
+                shortfall = values[a] + data.margins[at] - values[cache.chosen[own]]
                 is_legal = data.current_masks[at * net.actions + a] if data.current_masks else True
-                if a != data.actions[at] and is_legal and shortfall > cache.shortfalls[own]:
+                if a != cache.chosen[own] and is_legal and shortfall > cache.shortfalls[own]:
                     cache.rivals[own], cache.shortfalls[own] = a, shortfall
-            totals[0] += cache.shortfalls[own] ** 2
+            totals[0] += cache.shortfalls[own] ** 2 / net.dimensions
 
 
 @routine()
 def _feel_good(net: Layout, data: Data, weight: float, q: Floats, cache: Cache, g: int, totals: Doubles) -> None:
-    """The same for the terms that reward the best value of each first observation."""
+    """`_loss` for the terms that reward the best value of each first observation."""
     size, members = data.size, net.members
     for i in range(size):
         at = g * size + i
         importance = data.weights[at] if data.weights else ONE
         for m in range(members):
             first, term = q + (cache.terms[size + i] * members + m) * net.actions, (size + i) * members + m
-            best = _best(first, net.actions, data.masks, data.batches * size + at)
-            totals[1] += importance * first[best]
-            cache.chosen[term], cache.slopes[term] = best, -weight * importance
+            chosen = cache.chosen + term * net.dimensions
+            for d in range(net.dimensions):
+                chosen[d] = _best(net, d, first, data.masks, data.batches * size + at)
+            totals[1] += importance * _value(net, first, chosen)
+            cache.slopes[term] = -weight * importance
 
 
 @routine()
@@ -178,8 +203,26 @@ def _bounded_errors(
     for term in range(terms):
         fraction = data.step_fractions[g * data.size + term % data.size] if data.step_fractions else ONE
         for own in range(term * net.members, (term + 1) * net.members):
-            q[own * net.actions + cache.chosen[own]] = ONE
+            for d in range(net.dimensions):
+                q[own * net.actions + cache.chosen[own * net.dimensions + d]] = ONE / np.float32(net.dimensions)
             errors[own] = fraction * cache.slopes[own] * (1 if huber else 0.5)
+
+
+@routine()
+def _slopes_by_q(net: Layout, data: Data, q: Floats, cache: Cache, terms: int) -> None:
+    """Add the derivatives of the mean loss to `q`, which is zero."""
+    members, dimensions, count = net.members, net.dimensions, np.float32(data.size * net.dimensions)
+    for term in range(terms):
+        for m in range(members):
+            own, slopes = term * members + m, q + (cache.terms[term] * members + m) * net.actions
+            for k in range(own * dimensions, (own + 1) * dimensions):
+                slopes[cache.chosen[k]] += cache.slopes[own] / count
+    for own in range(data.size * members if data.margins else 0):
+        slopes = q + (cache.terms[own // members] * members + own % members) * net.actions
+        for k in range(own * dimensions, (own + 1) * dimensions):
+            slope = 2 * cache.shortfalls[k] / count
+            slopes[cache.rivals[k]] += slope
+            slopes[cache.chosen[k]] -= slope
 
 
 @routine()
@@ -190,9 +233,9 @@ def _blend(target: Floats, weights: Floats, size: int, tau: float) -> None:
 
 
 @routine()
-def _are_below(values: Integers, size: int, limit: int) -> bool:
+def _are_below(values: Integers, size: int, stride: int, limit: int) -> bool:
     for i in range(size):  # noqa: SIM110  numba has no `all`
-        if not 0 <= values[i] < limit:
+        if not 0 <= values[i * stride] < limit:
             return False
     return True
 
@@ -216,9 +259,10 @@ def run_updates(
     """
     size, members, actions, everything = data.size, net.members, net.actions, data.batches * data.size
     terms, prior, versions, known = 2 * size if rule.feel_good else size, data.prior, cache.versions, inputs.rows
-    if not _are_below(data.actions, everything, actions) or not _are_below(
-        data.observations, data.kinds * everything, known
-    ):
+    for d in range(net.dimensions):
+        if not _are_below(data.actions + d, everything, net.dimensions, net.starts[d + 1] - net.starts[d]):
+            return False
+    if not _are_below(data.observations, data.kinds * everything, 1, known):
         return False
     for row in range(3 * known):
         versions[row] = -1
@@ -262,17 +306,7 @@ def run_updates(
             backward(net, online, room, n)
             bounded_step(net, memory.weights, inputs, room, bounded_room, n)
         else:
-            for term in range(terms):
-                for m in range(members):
-                    own = term * members + m
-                    room.q[(cache.terms[term] * members + m) * actions + cache.chosen[own]] += cache.slopes[
-                        own
-                    ] / np.float32(size)
-            for own in range(size * members if data.margins else 0):
-                slopes = room.q + (cache.terms[own // members] * members + own % members) * actions
-                slope = 2 * cache.shortfalls[own] / np.float32(size)
-                slopes[cache.rivals[own]] += slope
-                slopes[cache.chosen[own]] -= slope
+            _slopes_by_q(net, data, room.q, cache, terms)
             backward(net, online, room, n)
             descend(net, memory, inputs, room, n, step, rule.max_grad_norm, g, g == data.batches - 1)
 

@@ -14,13 +14,12 @@ from sb3_lmc.dqn.learners.protocol import SLOW_RATE, UpdateRule
 from sb3_lmc.dqn.learners.torch.learner import TorchLearner
 from sb3_lmc.dqn.learners.torch.losses import (
     Minibatch,
-    best_values,
     note_errors,
-    taken_values,
     td_losses,
     weighted_mean,
 )
 from sb3_lmc.dqn.learners.torch.passes import joined
+from sb3_lmc.networks.action_head import best_values, taken_values
 from sb3_lmc.networks.ensemble import EnsembleMLP, SparseInput
 
 
@@ -73,7 +72,7 @@ class BoundedLearner(TorchLearner):
         if rule.feel_good:
             observations = joined(observations, batch.first_observations)
         q = self.network(observations, members=True, trace=trace)
-        values = taken_values(q[:, :size], batch.actions)
+        values = taken_values(q[:, :size], batch.actions, self.groups)
         note_errors(batch, values)
         unit = self.network.scale.unit
         loss = weighted_mean(td_losses(values, batch.targets, rule.huber, unit), batch.member_weights)
@@ -82,7 +81,7 @@ class BoundedLearner(TorchLearner):
         errors = errors if batch.member_weights is None else errors * batch.member_weights
         if rule.feel_good:
             # The Feel-Good term's slope, in the units in which a squared error's slope is the error.
-            firsts = best_values(q[:, size:], batch.first_masks)
+            firsts = best_values(q[:, size:], batch.first_masks, None, self.groups)
             lift = torch.full_like(errors, -rule.feel_good * (1 if rule.huber else 0.5))
             lift = lift if batch.weights is None else lift * batch.weights
             values, errors = torch.cat([values, firsts], 1), torch.cat([errors, lift], 1)

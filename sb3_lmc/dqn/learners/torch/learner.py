@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from sb3_lmc.buffers.batches import CURRENT, FIRST, NEXT, Batches
 from sb3_lmc.dqn.learners.protocol import UpdateRule
-from sb3_lmc.dqn.learners.torch.losses import Minibatch, best_values, note_errors, taken_values, td_loss
+from sb3_lmc.dqn.learners.torch.losses import Minibatch, note_errors, td_loss
 from sb3_lmc.dqn.learners.torch.passes import extracting_in, is_plain_cnn
+from sb3_lmc.networks.action_head import best_values, taken_values
 from sb3_lmc.networks.ensemble import EnsembleMLP
 from sb3_lmc.networks.q_network import as_learned, as_tensors, head_of, member_values, scale_of, trainable
 
@@ -61,7 +62,7 @@ class TorchLearner:
     def __init__(self, policy: Any, compute_loss: Loss | None = None) -> None:
         self.policy, self.network, self.target = policy, policy.q_net, policy.q_net_target
         self.compute_loss = compute_loss or functools.partial(td_loss, self.network)
-        self.device = policy.device
+        self.device, self.groups = policy.device, head_of(self.network).groups
         self._uploaded: dict[int, Tensor] = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -110,8 +111,8 @@ class TorchLearner:
         target = self.network if rule.own_targets else self.target
         values = member_values(target, following, target_noise)
         if not rule.double_q or (rule.own_targets and noise is None and is_plain_cnn(target)):
-            return best_values(values, masks)  # A second pass would give the same values.
-        return best_values(values, masks, member_values(self.network, following, noise))
+            return best_values(values, masks, None, self.groups)  # A second pass would give the same values.
+        return best_values(values, masks, member_values(self.network, following, noise), self.groups)
 
     def _minibatch(self, batches: Batches, g: int, rule: UpdateRule) -> Minibatch:
         def read(which: int) -> PyTorchObs:
@@ -129,8 +130,8 @@ class TorchLearner:
                 batches.futures[g] = futures.mean(0).cpu().numpy()
             if rule.advantage:
                 values = member_values(self.network if rule.own_targets else self.target, read(CURRENT), target_noise)
-                best = best_values(values, part(batches.current_masks))
-                targets = targets - rule.advantage * (best - taken_values(values, part(batches.actions)))
+                best = best_values(values, part(batches.current_masks), None, self.groups)
+                targets = targets - rule.advantage * (best - taken_values(values, part(batches.actions), self.groups))
         return Minibatch(
             observations=read(CURRENT),
             actions=part(batches.actions),
@@ -155,9 +156,8 @@ class TorchLearner:
                 stacklevel=1,
             )
             with torch.no_grad():
-                note_errors(
-                    batch, taken_values(member_values(self.network, batch.observations, batch.noise), batch.actions)
-                )
+                values = member_values(self.network, batch.observations, batch.noise)
+                note_errors(batch, taken_values(values, batch.actions, self.groups))
         self.policy.optimizer.zero_grad()
         if math.isfinite(rule.max_grad_norm):  # A weight that the optimizer lacks would pile up its gradient.
             self.network.zero_grad()
@@ -172,7 +172,7 @@ class TorchLearner:
     def update(self, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
         head = head_of(self.network)
         noise_size = self.network.q_net.noise_size if head.sigma is not None else 0
-        batches.conform(head.members, None, noise_size)
+        batches.conform(head.members, None, noise_size, len(self.groups))
         self.policy.set_training_mode(True)
         count, totals, pair = len(batches.actions), torch.zeros(2, device=self.device), (self.network, self.target)
         for g in range(count):

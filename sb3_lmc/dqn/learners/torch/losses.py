@@ -8,14 +8,15 @@ from torch import Tensor, nn
 
 from sb3_lmc.dqn.learners.protocol import UpdateRule
 from sb3_lmc.dqn.learners.torch.passes import distinct_rows, is_plain_cnn, joined
-from sb3_lmc.networks.q_network import member_values, scale_of
+from sb3_lmc.networks.action_head import Groups, best_values, by_dimension, outputs_of, taken_values
+from sb3_lmc.networks.q_network import head_of, member_values, scale_of
 
 
 class Minibatch(NamedTuple):
     """One batch on the model's device, as `compute_loss` gets it."""
 
     observations: PyTorchObs
-    actions: Tensor  # (batch,), counted from 0
+    actions: Tensor  # (batch,), or (batch, dimensions) for factored heads, counted from 0
     targets: Tensor  # (members, batch)
     first_observations: PyTorchObs | None  # None without the Feel-Good term
     first_masks: Tensor | None
@@ -28,19 +29,6 @@ class Minibatch(NamedTuple):
     masks: Tensor | None = None  # the legal actions, if `margins` need them
 
 
-def best_values(values: Tensor, masks: Tensor | None, chooser: Tensor | None = None) -> Tensor:
-    """Each member's value of its best legal action. For double Q-learning, `chooser` decides which is best."""
-    ranking = (values if chooser is None else chooser).detach()
-    if masks is not None:
-        ranking = ranking.masked_fill(~masks, -torch.inf)
-    return values.gather(2, ranking.argmax(2, keepdim=True)).squeeze(2)
-
-
-def taken_values(values: Tensor, actions: Tensor) -> Tensor:
-    """Each member's value of the (batch,) `actions`."""
-    return values.gather(2, actions.expand(len(values), -1).unsqueeze(2)).squeeze(2)
-
-
 def td_losses(values: Tensor, targets: Tensor, huber: bool, unit: float = 1.0) -> Tensor:
     """Huber's loss turns from quadratic to linear at an error of `unit`, which is that of the value scale."""
     if huber:
@@ -48,11 +36,15 @@ def td_losses(values: Tensor, targets: Tensor, huber: bool, unit: float = 1.0) -
     return torch.nn.functional.mse_loss(values, targets, reduction="none")
 
 
-def margin_losses(values: Tensor, actions: Tensor, margins: Tensor, masks: Tensor | None) -> Tensor:
-    """The square of what each action lacks of its margin over the best other legal one (Hester et al. 2018)."""
-    is_rival = torch.arange(values.shape[2], device=values.device) != actions[:, None]
-    rivals = values.masked_fill(~(is_rival if masks is None else is_rival & masks), -torch.inf).max(2).values
-    return (rivals + margins - taken_values(values, actions)).relu().square() * (margins > 0)
+def margin_losses(
+    values: Tensor, actions: Tensor, margins: Tensor, masks: Tensor | None, groups: Groups = ()
+) -> Tensor:
+    """The square of what each choice lacks of its margin over the best other legal one (Hester et al. 2018)."""
+    taken = outputs_of(actions, groups)
+    is_rival = torch.ones_like(values[0], dtype=torch.bool).scatter_(1, taken, False)
+    rivals = values.masked_fill(~(is_rival if masks is None else is_rival & masks), -torch.inf)
+    leads = values.gather(2, taken.expand(len(values), -1, -1)) - by_dimension(rivals, groups).max(3).values
+    return (margins[:, None] - leads).relu().square().mean(2) * (margins > 0)
 
 
 def weighted_mean(terms: Tensor, weights: Tensor | None) -> Tensor:
@@ -80,11 +72,12 @@ def _current_and_first_values(network: nn.Module, batch: Minibatch) -> tuple[Ten
 def td_loss(network: nn.Module, batch: Minibatch, rule: UpdateRule) -> tuple[Tensor, Tensor]:
     """The mean TD loss, and the mean best value of the first observations, which `rule.feel_good` rewards."""
     current, firsts = _current_and_first_values(network, batch)
-    values = taken_values(current, batch.actions)
+    groups = head_of(network).groups
+    values = taken_values(current, batch.actions, groups)
     note_errors(batch, values)
     loss = weighted_mean(td_losses(values, batch.targets, rule.huber, scale_of(network).unit), batch.member_weights)
     if batch.margins is not None:
-        loss = loss + margin_losses(current, batch.actions, batch.margins, batch.masks).mean()
+        loss = loss + margin_losses(current, batch.actions, batch.margins, batch.masks, groups).mean()
     if firsts is None:
         return loss, loss.new_zeros(())
-    return loss, weighted_mean(best_values(firsts, batch.first_masks), batch.weights)
+    return loss, weighted_mean(best_values(firsts, batch.first_masks, None, groups), batch.weights)
