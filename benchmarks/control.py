@@ -23,7 +23,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor, VecNormalize
 
-from sb3_lmc import ULMCDQN, as_vec_env
+from sb3_lmc import ULMCDQN
+from sb3_lmc.envs.vector import as_vec_env
 
 GYMNASIUM = ("Pendulum-v1", "MountainCarContinuous-v0", "HalfCheetah-v5", "Hopper-v5", "Reacher-v5")
 

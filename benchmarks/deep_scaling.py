@@ -1,6 +1,6 @@
 """Plots episodes to solve DeepSea against its size, with each agent's fitted exponent, from finished sweeps.
 
-python benchmarks/deep_scaling.py docs/figures/deep_sea_scaling.png runs/deep runs/deep_sea_100 runs/deep_baselines
+python benchmarks/deep_scaling.py docs/figures/deep_sea_scaling.png runs/deep runs/deep_variants runs/deep_sea_100
 """
 
 import collections
@@ -19,7 +19,12 @@ def episodes_by_size(folders):
     found = collections.defaultdict(dict)
     for cell in (cell for folder in folders for cell in load_results(folder)):
         plain = cell.env["id"] == "sb3_lmc/DeepSea-v0" and list(cell.env["kwargs"]) == ["size"]
-        if plain and cell.runs and np.isfinite(np.median(episodes := [run.episodes_to_solve for run in cell.runs])):
+        if (
+            plain
+            and cell.agent != "One chain"
+            and cell.runs
+            and np.isfinite(np.median(episodes := [run.episodes_to_solve for run in cell.runs]))
+        ):
             found[cell.agent][cell.env["kwargs"]["size"]] = np.array(episodes)
     return found
 

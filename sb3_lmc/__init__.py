@@ -11,7 +11,6 @@ from sb3_lmc import envs  # noqa: E402
 
 if TYPE_CHECKING:
     from sb3_lmc.dqn import LMCDQN, ULMCDQN, BootstrappedDQN, EpsilonDQN, NoisyDQN
-    from sb3_lmc.episodic.vector_envs import as_vec_env
     from sb3_lmc.linear import CPS, ELEANOR, LMCLSVI, LSVIASE, LSVIPHE, LSVIUCB, OPTRLSVI
     from sb3_lmc.tabular import BPIUCBVI, BPIUCRL, RFUCRL, UCBVI, RFExpress, RFRLExplore
 
@@ -36,7 +35,6 @@ __all__ = [
     "NoisyDQN",
     "RFExpress",
     "RFRLExplore",
-    "as_vec_env",
     "envs",
 ]
 
@@ -47,8 +45,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'sb3_lmc' has no attribute {name!r}")
-        if name == "as_vec_env":
-            return importlib.import_module("sb3_lmc.episodic.vector_envs").as_vec_env
         family = "dqn" if name.endswith("DQN") else "tabular" if name.startswith(("BPI", "RF", "UCB")) else "linear"
         return getattr(importlib.import_module(f"sb3_lmc.{family}"), name)
 

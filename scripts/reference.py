@@ -29,7 +29,7 @@ ALSO_PUBLIC = {
     "tabular": ["base.TabularAlgorithm", "certified.CertifiedAlgorithm"],
     "linear": ["base.LinearAlgorithm"],
     "experiments": ["results.Run", "results.Cell"],
-    "envs": ["base.FiniteEnv", "atari.AtariWrapper", "bsuite.GoodEpisodes"],
+    "envs": ["base.FiniteEnv", "atari.AtariWrapper", "bsuite.GoodEpisodes", "vector.as_vec_env"],
 }
 _PARAMETER = re.compile(r"^:param (\w+):(.*(?:\n +\S.*)*)\n?", re.MULTILINE)
 _BORROWING = re.compile(r"(?:those\s+of|as\s+in|as\s+for)\s+((?:`\w+`(?:,\s+|\s+and\s+)?)+)|\A`\w+` for")

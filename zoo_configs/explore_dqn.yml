@@ -24,6 +24,20 @@ MiniGrid-ObstructedMaze-1Dlhb-v0: *corridor
 MiniGrid-ObstructedMaze-2Dlh-v0:
   <<: *grid
   n_timesteps: 2000000
+MountainCarContinuous-v0:
+  <<: *default
+  n_timesteps: 50000
+
+# Tuned here, on envpool's copies of these tasks. Add `--gym-packages shimmy`. A timestep is two of the env's.
+dm_control/cartpole-swingup_sparse-v0: &dmc
+  <<: *default
+  env_wrapper:
+    - gymnasium.wrappers.FlattenObservation
+    - gymnasium.wrappers.RepeatAction: {num_repeats: 2}
+  n_envs: 8
+  n_timesteps: 125000
+dm_control/pendulum-swingup-v0: *dmc
+dm_control/ball_in_cup-catch-v0: *dmc
 
 # Untried at these lengths.
 MinAtar/Freeway-v1: &board

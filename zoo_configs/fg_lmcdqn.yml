@@ -61,10 +61,21 @@ Acrobot-v1:
   <<: *default
   n_timesteps: 100000
 
-# Untried with the Feel-Good term: the deep preset.
-MountainCar-v0:
-  <<: *deep
-  n_timesteps: 200000
+# Untried: the presets alone. docs/control.md has the results for continuous actions.
+MountainCar-v0: &rare
+  <<: *default
+  preset: explore
+  n_timesteps: 150000
+MountainCarContinuous-v0:
+  <<: *rare
+  n_timesteps: 50000
+Pendulum-v1:
+  <<: *default
+  n_timesteps: 30000
+HalfCheetah-v5:
+  <<: *default
+  n_envs: 8
+  n_timesteps: 500000
 
 # Untried. It needs `gymnasium[box2d]`.
 LunarLander-v3:

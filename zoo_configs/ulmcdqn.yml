@@ -61,10 +61,32 @@ Acrobot-v1:
   <<: *default
   n_timesteps: 100000
 
-# Tuned here: the deep preset.
-MountainCar-v0:
-  <<: *deep
-  n_timesteps: 200000
+# Tuned here: the presets alone. docs/control.md has the results for continuous actions.
+MountainCar-v0: &rare
+  <<: *default
+  preset: explore
+  n_timesteps: 150000
+MountainCarContinuous-v0:
+  <<: *rare
+  n_timesteps: 50000
+Pendulum-v1:
+  <<: *default
+  n_timesteps: 30000
+HalfCheetah-v5:
+  <<: *default
+  n_envs: 8
+  n_timesteps: 500000
+
+# Tuned here, on envpool's copies of these tasks. Add `--gym-packages shimmy`. A timestep is two of the env's.
+dm_control/walker-walk-v0: &dmc
+  <<: *default
+  env_wrapper:
+    - gymnasium.wrappers.FlattenObservation
+    - gymnasium.wrappers.RepeatAction: {num_repeats: 2}
+  n_envs: 8
+  n_timesteps: 125000
+dm_control/reacher-hard-v0: *dmc
+dm_control/cheetah-run-v0: *dmc
 
 # Untried. It needs `gymnasium[box2d]`.
 LunarLander-v3:

@@ -20,14 +20,6 @@ envs:
     solved_from: 100
   - {<<: *stochastic, kwargs: {size: 20, mapping_seed: 42}}
   - {<<: *stochastic, kwargs: {size: 30, mapping_seed: 42}}
-  # The first and easiest of bsuite's 20 settings. Solved: one episode returns more than 100.
-  - id: bsuite/cartpole_swingup-v0
-    kwargs: {height_threshold: 0, x_reward_threshold: 1}
-    episodes: 1000
-    solved_return: 100.01
-    solved_share: 1
-    solved_window: 1
-    stop_when_solved: true
 agents:
   Deep preset: {algo: ulmcdqn, params: {preset: deep}}
 seeds: 3

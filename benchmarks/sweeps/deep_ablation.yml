@@ -1,22 +1,24 @@
-# One change at a time to the deep preset. Index observations act as one-hot ones do, with a smaller table of weights.
+# One change at a time to the deep preset.
 envs:
   - &sea
     id: sb3_lmc/DeepSea-v0
-    kwargs: {size: 14, observation: index}
-    episodes: 400
+    kwargs: {size: 20, observation: index}
+    episodes: 300
     seed_kwargs: [mapping_seed]
     stop_when_solved: true
-  - {<<: *sea, id: sb3_lmc/ShuffledChain-v0, kwargs: {n: 25, observation: index}, episodes: 200}
-  - {<<: *sea, kwargs: {size: 14, observation: index, noisy_moves: true}, solved_share: 0.25}
+  - {<<: *sea, id: sb3_lmc/ShuffledChain-v0, kwargs: {n: 50, observation: index}, episodes: 150}
 agents:
-  The preset, unsolved: {algo: ulmcdqn, params: {preset: deep, deep_kwargs: {solve_cycles: false}}}
-  No Langevin noise: {algo: ulmcdqn, params: {preset: deep, deep_kwargs: {solve_cycles: false, prior_rate: 0}}}
-  More Langevin noise: {algo: ulmcdqn, params: {preset: deep, deep_kwargs: {solve_cycles: false, prior_rate: 1.0e-4}}}
-  Chains: {algo: ulmcdqn, params: {preset: deep, deep_kwargs: {solve_cycles: false}}, grid: {n_chains: [1, 4]}}
-  Narrow prior: {algo: ulmcdqn, params: {preset: deep, deep_kwargs: {solve_cycles: false}, prior_scale: 0.4}}
-  Uniform replay: {algo: ulmcdqn, params: {preset: deep, deep_kwargs: {solve_cycles: false}, even_replay: false}}
-  No pair statistics: {algo: ulmcdqn, params: {preset: deep, deep_kwargs: {solve_cycles: false, pair_statistics: false, step_fraction: 1}}}
-  The sampler's step: {algo: ulmcdqn, params: {preset: deep, deep_kwargs: {solve_cycles: false, bounded_step: false}}}
+  The preset: {algo: ulmcdqn, params: {preset: deep}}
+  Overdamped: {algo: lmcdqn, params: {preset: deep}}
+  Priors move at each round: {algo: ulmcdqn, params: {preset: deep, deep_kwargs: {prior_period: 1}}}
+  Few steps: {algo: ulmcdqn, params: {preset: deep, gradient_steps: 8}}
+  Short discount: {algo: ulmcdqn, params: {preset: deep, gradient_steps: 8, gamma: 0.9}}
+  Feel-Good, first: {algo: ulmcdqn, params: {preset: deep, feel_good: 0.001}}
+  Feel-Good, all: {algo: ulmcdqn, params: {preset: deep, feel_good: 0.001, deep_kwargs: {feel_good_on: all}}}
+  Feel-Good alone, first: {algo: ulmcdqn, params: {preset: deep, n_chains: 1, inverse_temperature: .inf, feel_good: 0.001}}
+  Feel-Good alone, all:
+    algo: ulmcdqn
+    params: {preset: deep, n_chains: 1, inverse_temperature: .inf, feel_good: 0.001, deep_kwargs: {feel_good_on: all}}
 seeds: 3
 eval_freq: 1e9  # only the final model is evaluated
 n_eval_episodes: 1

@@ -1,5 +1,5 @@
-# The baselines on the tasks of deep.yml, at the same budgets, and on smaller DeepSeas for the scaling plot.
-# Bootstrapped DQN gets the preset's chains, batch and update rate, and the best of six settings on other seeds.
+# The baselines on tasks of deep.yml and deep_variants.yml, and on smaller DeepSeas for the scaling plot.
+# Bootstrapped DQN has 16 heads, and the best of six settings on other seeds.
 envs:
   - &sea {id: sb3_lmc/DeepSea-v0, kwargs: {size: 20}, episodes: 500, seed_kwargs: [mapping_seed], stop_when_solved: true}
   - {<<: *sea, kwargs: {size: 6}}
@@ -11,8 +11,6 @@ envs:
   - {<<: *sea, kwargs: {size: 20, noisy_moves: true}, episodes: 1500, solved_share: 0.25}
   - {<<: *sea, kwargs: {size: 14, observation: random_code}, episodes: 1000}
   - {<<: *sea, id: sb3_lmc/ShuffledChain-v0, kwargs: {n: 25, observation: thermometer}, episodes: 1500}
-  - {id: MountainCar-v0, timesteps: 2e5, solved_return: -130}
-  - {id: CartPole-v1, timesteps: 1e5, solved_return: 400}
 agents:
   Published FG-ULMCDQN: {algo: fg_ulmcdqn, params: {preset: paper, feel_good: 0.1}}
   Bootstrapped DQN:

@@ -1,4 +1,4 @@
-"""The tasks of ordinary.yml and deep_finite.yml that Gymnasium doesn't register, and two controls."""
+"""The tasks of ordinary.yml and ../deep_finite.py that Gymnasium doesn't register, and two controls."""
 
 import gymnasium as gym
 import minigrid  # noqa: F401  It registers its ids.

@@ -31,7 +31,6 @@ class Batches:
     masks: np.ndarray | None = None  # (2, G, B, actions) the legal actions at NEXT and at FIRST
     member_weights: np.ndarray | None = None  # (G, B, members) float32, each member's share in each loss term
     target_offsets: np.ndarray | None = None  # (G, B, members) float32, added to each member's target
-    step_fractions: np.ndarray | None = None  # (G, B) float32, the share of the bounded step that each transition takes
     noise: np.ndarray | None = None  # (G, 2, size) float32, for noisy layers: the online network's, the target's
     weights: np.ndarray | None = None  # (G, B) float32, each transition's importance weight
     errors: np.ndarray | None = None  # (G, B) float32. If given, it gets the absolute TD errors, averaged over members.
@@ -57,8 +56,8 @@ class Batches:
         self.actions = _conformed("actions", self.actions, (*shape, dimensions) if dimensions else shape, np.int64)
         self.returns = _conformed("returns", self.returns, shape)
         self.discounts = _conformed("discounts", self.discounts, shape)
-        if not (self.step_fractions is self.weights is self.errors is self.futures is self.margins is None):
-            for name in ("step_fractions", "weights", "errors", "futures", "margins"):
+        if not (self.weights is self.errors is self.futures is self.margins is None):
+            for name in ("weights", "errors", "futures", "margins"):
                 if (array := getattr(self, name)) is not None:
                     setattr(self, name, _conformed(name, array, shape))
         if self.member_weights is not None:

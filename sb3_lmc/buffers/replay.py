@@ -26,8 +26,6 @@ from sb3_lmc.common.memory import available_memory, require_memory
 from sb3_lmc.persistence.files import check_format
 from sb3_lmc.persistence.interrupts import uninterrupted
 
-# Observations recur, as in a finite env, while there are at least this many transitions for each distinct one.
-_RECURRENCE = 4
 _TERMS = 2**16  # the most rewards that are held at once while returns are summed
 # The bytes of a transition beside its observation: in the arrays, and in the index of pairs if there is one.
 _BYTES, _INDEXED_BYTES = 48, 160
@@ -123,8 +121,8 @@ class EpisodeReplayBuffer(ReplayBuffer):
         self._seen = np.zeros(0, np.int64)
         if type(self.selector) in SAVED_SELECTORS.values():
             self.selector = type(self.selector)(**self.selector.settings)
-        indexed, self.pairs = self.pairs is not None, None
-        self.index_pairs(self.even, indexed)
+        self.pairs = None
+        self.index_pairs(self.even)
 
     def _make_column(self, name: str | None, space: spaces.Space) -> Column:
         capacity = self.buffer_size * self.n_envs
@@ -139,9 +137,8 @@ class EpisodeReplayBuffer(ReplayBuffer):
         self.actions = np.zeros((*shape, self.action_dim), np.int64)
         self.rewards, self.dones, self.timeouts = (np.zeros(shape, np.float32) for _ in range(3))
         self.ends = np.zeros(shape, bool)  # no later transition of this episode is stored
-        # Each slot's pair and reward as `pairs` was told them, since a user may edit `actions` and `rewards`.
+        # Each slot's pair as `pairs` was told it, since a user may edit `actions`.
         self.keys: np.ndarray | None = None
-        self.first_rewards: np.ndarray | None = None
         self.marks: np.ndarray | None = None  # a number for each transition, which the explorer fills in
 
     def _check_memory(self, obs: Observation, next_obs: Observation, masked: bool) -> None:
@@ -163,22 +160,20 @@ class EpisodeReplayBuffer(ReplayBuffer):
         self._checked_bytes, self._surely_fits = needed, beside + self.store.expected_bytes(None) <= available
 
     @uninterrupted
-    def index_pairs(self, even: bool, statistics: bool = False) -> None:
-        """Turn even replay on or off. `pairs` is kept for that, or if its `statistics` are wanted.
+    def index_pairs(self, even: bool) -> None:
+        """Turn even replay on or off.
 
         :param even: Whether to draw uniformly over (observation, action) pairs.
-        :param statistics: Whether to keep `pairs` even without that.
         """
-        self.even, self.store.merge_all = even, even or statistics
-        if not self.store.merge_all:
-            self.pairs = self.keys = self.first_rewards = None
+        self.even = self.store.merge_all = even
+        if not even:
+            self.pairs = self.keys = None
         elif self.pairs is None:
             self._merge_rows()
-            self.pairs = PairIndex()
-            self.keys, self.first_rewards = np.zeros(self.rewards.shape, np.int64), np.zeros_like(self.rewards)
+            self.pairs, self.keys = PairIndex(), np.zeros(self.rewards.shape, np.int64)
             for slot in range(self.size() * self.n_envs):
                 self._index(self.pairs, slot)
-        if even and self.pairs is not None:
+        if self.pairs is not None:
             self.selector = EvenSelector(self.pairs)
         elif isinstance(self.selector, EvenSelector):
             self.selector = Selector()
@@ -218,29 +213,14 @@ class EpisodeReplayBuffer(ReplayBuffer):
             rows[place] = moved[row]
 
     def _index(self, pairs: PairIndex, slot: int) -> None:
-        terminated = self.dones.item(slot) > self.timeouts.item(slot)
-        successor = -1 if terminated else self.rows.item(3 * slot + NEXT)
-        row, reward = self.rows.item(3 * slot + CURRENT), self.rewards.item(slot)
-        if self.factored:
-            key = hash((row, *self.actions_at(slot).tolist()))
-        else:
-            key = row * self.n_actions + self.actions.item(slot)
-        assert self.keys is not None and self.first_rewards is not None
-        self.keys.flat[slot], self.first_rewards.flat[slot] = key, reward
-        pairs.add(key, slot, reward, successor)
+        row, action = self.rows.item(3 * slot + CURRENT), self.actions_at(slot).tolist()
+        assert self.keys is not None
+        self.keys.flat[slot] = key = hash((row, *action)) if self.factored else row * self.n_actions + action
+        pairs.add(key, slot)
 
     def _unindex(self, pairs: PairIndex, slot: int) -> None:
-        assert self.keys is not None and self.first_rewards is not None
-        pairs.remove(self.keys.item(slot), slot, self.first_rewards.item(slot))
-
-    def pair_keys(self, slots: np.ndarray) -> np.ndarray:
-        """The key in `pairs` of each slot's (observation, action) pair.
-
-        :param slots: Integers below `size() * n_envs`.
-        """
-        if self.keys is not None:
-            return self.keys.take(slots)
-        return self.rows.take(3 * slots + CURRENT).astype(np.int64) * self.n_actions + self.actions.take(slots)
+        assert self.keys is not None
+        pairs.remove(self.keys.item(slot), slot)
 
     def actions_at(self, slots: Any) -> np.ndarray:
         """The numbered actions in some slots. Factored ones have a last axis for the dimensions.
@@ -248,10 +228,6 @@ class EpisodeReplayBuffer(ReplayBuffer):
         :param slots: Integers below `size() * n_envs`.
         """
         return self.actions.reshape(-1, self.action_dim).take(slots, 0) if self.factored else self.actions.take(slots)
-
-    def observations_recur(self) -> bool:
-        """Whether most transitions revisit a stored observation. It takes `pairs` to find every repeat."""
-        return _RECURRENCE * (len(self.store.references) - len(self.store.free)) <= self.size() * self.n_envs
 
     @uninterrupted
     def end_episodes(self) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from sb3_lmc.buffers.batches import CURRENT
 from sb3_lmc.buffers.selectors import SAVED_SELECTORS, EvenSelector, Selector
 
 REPLAY_FORMAT = 3
-ARRAYS = ("rows", "actions", "rewards", "dones", "timeouts", "ends", "masks", "keys", "first_rewards", "marks")
+ARRAYS = ("rows", "actions", "rewards", "dones", "timeouts", "ends", "masks", "keys", "marks")
 _ARGUMENTS = (
     "observation_space",
     "action_space",
@@ -60,8 +61,7 @@ def state_of(buffer: Any, own_attributes: Set[str]) -> dict[str, Any]:
 
 def fill(buffer: Any, state: dict[str, Any]) -> None:
     """Put a state of any format into an empty buffer that was built from its arguments."""
-    buffer.index_pairs(buffer.even, state["pairs"] is not None)
-    arrays, fits_in_memory = {"keys": None, "first_rewards": None} | state["arrays"], len(buffer.rows) > 0
+    arrays, fits_in_memory = {name: state["arrays"].get(name) for name in ARRAYS}, len(buffer.rows) > 0
     buffer.pos, buffer.full = state["position"]
     buffer.added, buffer._open = state.get("added", buffer.size()), state["open"]
     entries = {"rows": (3,), "actions": (buffer.action_dim,), "masks": (2, buffer.n_actions)}
@@ -73,8 +73,7 @@ def fill(buffer: Any, state: dict[str, Any]) -> None:
     if buffer.pairs is not None:
         buffer.pairs.load_state_dict(state["pairs"])
         if buffer.keys is None:  # format 1
-            slots = np.arange(buffer.rewards.size).reshape(buffer.rewards.shape)
-            buffer.keys, buffer.first_rewards = buffer.pair_keys(slots), buffer.rewards.copy()
+            buffer.keys = buffer.rows[..., CURRENT].astype(np.int64) * buffer.n_actions + buffer.actions[..., 0]
     if fits_in_memory and not buffer.full:
         buffer._reserve()
     if selector := state.get("selector"):

@@ -14,8 +14,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, Ve
 
 from sb3_lmc.certificates.players import Player
 from sb3_lmc.common.checks import InputError, integer
+from sb3_lmc.envs.vector import RESET_STEP, as_vec_env, has_attr, try_seed
 from sb3_lmc.episodic.stepping import DirectStepper, episode_limit, held_at, in_each_env, stepper_for
-from sb3_lmc.episodic.vector_envs import RESET_STEP, as_vec_env, has_attr, try_seed
 from sb3_lmc.persistence.env_state import layers_of
 from sb3_lmc.persistence.generators import generators_kept
 from sb3_lmc.tabular import random_streams, wrappers

@@ -15,9 +15,9 @@ from sb3_lmc.certificates.results import GapCertificate
 from sb3_lmc.certificates.tabulating import check_deterministic, check_spaces, is_hand_written, tabulate, takes_masks
 from sb3_lmc.certificates.verdict import Verdict
 from sb3_lmc.common.checks import InputError, integer
+from sb3_lmc.envs.vector import has_attr
 from sb3_lmc.episodic.collector import Episode
 from sb3_lmc.episodic.policy import EpisodicPolicy
-from sb3_lmc.episodic.vector_envs import has_attr
 from sb3_lmc.tabular import BPIUCRL
 from sb3_lmc.tabular.evidence import Evidence
 

@@ -11,8 +11,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_lmc.common.checks import InputError
+from sb3_lmc.envs.vector import has_attr
 from sb3_lmc.episodic.stepping import held_at
-from sb3_lmc.episodic.vector_envs import has_attr
 
 # The steps and resets that show how far an env's observations move, and the factor by which a move may exceed that.
 _PILOT_STEPS, _PILOT_RESETS, _MARGIN = 1000, 20, 1.5

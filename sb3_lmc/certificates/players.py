@@ -12,8 +12,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_lmc.certificates.normalization import normalizer_of
 from sb3_lmc.certificates.tabulating import tabulate, takes_masks
 from sb3_lmc.common.checks import InputError
+from sb3_lmc.envs.vector import has_attr
 from sb3_lmc.episodic.stepping import Stepper, finite_states
-from sb3_lmc.episodic.vector_envs import has_attr
 from sb3_lmc.tabular.base import check_tables
 from sb3_lmc.tabular.wrappers import vector_changers
 

@@ -1,6 +1,7 @@
 """`sb3-lmc demo`: a chain on which only deep exploration finds the reward."""
 
 import argparse
+import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from rich.table import Table
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_lmc.commands import grid_demo
+from sb3_lmc.commands import filmed_demo
 from sb3_lmc.common.checks import InputError, integer
 from sb3_lmc.dqn import ULMCDQN, EpsilonDQN
 from sb3_lmc.dqn.watchdog import StuckWarning
@@ -24,10 +25,11 @@ from sb3_lmc.persistence.files import atomic_write
 from sb3_lmc.persistence.generators import generators_kept
 from sb3_lmc.zoo.outputs import free_folder
 
-EPISODES = 300
+EPISODES = 150
 DEEP = 'ULMCDQN, preset="deep"'
 AGENTS: dict[str, tuple[type[ULMCDQN | EpsilonDQN], dict[str, Any]]] = {
     DEEP: (ULMCDQN, {"preset": "deep"}),
+    "The same without its noise": (ULMCDQN, {"preset": "deep", "inverse_temperature": math.inf}),
     "FG-ULMCDQN, as published": (ULMCDQN, {"preset": "paper", "feel_good": 0.1}),
     "Epsilon-greedy DQN": (EpsilonDQN, {"preset": "paper"}),
 }
@@ -36,7 +38,7 @@ AGENTS: dict[str, tuple[type[ULMCDQN | EpsilonDQN], dict[str, Any]]] = {
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sb3-lmc demo",
-        description="Train three agents on a chain whose reward takes the right action in every state, and compare "
+        description="Train four agents on a chain whose reward takes the right action in every state, and compare "
         "them with an untrained network.",
     )
     parser.add_argument("--n", help="states in the chain, up to 100 (default: 40)")
@@ -47,21 +49,29 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         help="the folder to write; a second run gets a subfolder (default: %(default)s)",
     )
-    parser.add_argument(
+    other_task = parser.add_mutually_exclusive_group()
+    other_task.add_argument(
+        "--control",
+        nargs="?",
+        const="MountainCarContinuous-v0",
+        metavar="ENV_ID",
+        help="in place of the chain, train the explore preset on continuous actions and write a GIF (default: %(const)s)",
+    )
+    other_task.add_argument(
         "--minigrid",
         nargs="?",
         const="MiniGrid-DoorKey-8x8-v0",
         metavar="ENV_ID",
         help="in place of the chain, train the explore preset on MiniGrid and write a GIF (default: %(const)s)",
     )
-    parser.add_argument("--steps", help="with --minigrid, how long to train (default: 60000)")
+    parser.add_argument("--steps", help="with either of those, how long to train (default: 60000)")
     return parser
 
 
 def _plot(returns: dict[str, list[float]], untrained: float, title: str, path: Path) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.add_subplot(title=title, xlabel="training episode", ylabel="return")
-    for (name, values), width in zip(returns.items(), (2, 4, 2), strict=True):
+    for (name, values), width in zip(returns.items(), (2, 6, 4, 2), strict=True):
         axes.plot(np.arange(len(values)) + 1, values, label=name, linewidth=width)
     axes.axhline(untrained, color="grey", linestyle=":", label="Untrained network")
     axes.legend(frameon=False, loc="center right")
@@ -73,9 +83,10 @@ def main(argv: Sequence[str]) -> int:
     """Run the command and return its exit status."""
     options = _parser().parse_args(argv)
     seed = integer("--seed", options.seed, at_least=0)
-    if (options.n if options.minigrid else options.steps) is not None:
-        raise InputError("`--n` is for the chain, and `--steps` for `--minigrid`. Leave out the other one.")
-    files = ["model.zip", "episodes.gif" if options.minigrid else "returns.png"]
+    is_filmed = options.minigrid or options.control
+    if (options.n if is_filmed else options.steps) is not None:
+        raise InputError("`--n` is for the chain, and `--steps` for `--minigrid` and `--control`. Leave out the other.")
+    files = ["model.zip", "episodes.gif" if is_filmed else "returns.png"]
     options.out = free_folder(options.out, "run", lambda folder: any((folder / name).exists() for name in files))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -87,8 +98,9 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _run(options: argparse.Namespace, seed: int) -> int:
-    if options.minigrid:
-        grid_demo.run(options.minigrid, integer("--steps", options.steps or 60_000, at_least=1), seed, options.out)
+    if env_id := options.minigrid or options.control:
+        run = filmed_demo.minigrid if options.minigrid else filmed_demo.control
+        run(env_id, integer("--steps", options.steps or 60_000, at_least=1), seed, options.out)
         return 0
     n = integer("--n", options.n or 40, at_least=2, at_most=100)
     options.out.mkdir(parents=True, exist_ok=True)

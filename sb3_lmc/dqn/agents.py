@@ -8,7 +8,7 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_lmc.dqn import presets
 from sb3_lmc.dqn.configuration import Values
-from sb3_lmc.dqn.deep.settings import DeepArguments, deep
+from sb3_lmc.dqn.deep import settings as deep
 from sb3_lmc.dqn.explore import settings as explore
 from sb3_lmc.dqn.presets import Preset
 from sb3_lmc.dqn.recipes import BootstrapRecipe, LangevinRecipe, NoisyRecipe, Recipe
@@ -20,23 +20,23 @@ from sb3_lmc.optim import AdamLMC, AdamULMC
 _SB3, _WITHOUT_EPSILON = Preset(presets.sb3_defaults), Preset(presets.without_epsilon)
 
 
-def _langevin_presets(sampler: Values, of_paper: Values, of_explore: Values) -> Presets:
+def _langevin_presets(sampler: Values, of_paper: Values, of_explore: Values, of_deep: Values) -> Presets:
     sampler = sampler | {"rescale": False}
     return {
         "default": Preset(presets.langevin_default) | sampler | {"rescale": True},
         "explore": Preset(explore.explore) | sampler | of_explore,
-        "deep": Preset(deep) | sampler,
+        "deep": Preset(deep.deep) | sampler | of_deep,
         "paper": _WITHOUT_EPSILON | presets.PAPER | sampler | of_paper,
     }
 
 
 @dataclass(frozen=True)
-class _LMCArguments(DeepArguments, explore.ExploreArguments, ChainSettings, SamplerSettings, Arguments): ...
+class _LMCArguments(deep.DeepArguments, explore.ExploreArguments, ChainSettings, SamplerSettings, Arguments): ...
 
 
 @dataclass(frozen=True)
 class _ULMCArguments(
-    DeepArguments, explore.ExploreArguments, ChainSettings, MomentumSettings, SamplerSettings, Arguments
+    deep.DeepArguments, explore.ExploreArguments, ChainSettings, MomentumSettings, SamplerSettings, Arguments
 ): ...
 
 
@@ -58,7 +58,7 @@ class LMCDQN(BaseDQN):
 
     sampler_class = AdamLMC
     recipe: ClassVar[Recipe] = LangevinRecipe()
-    presets: ClassVar[Presets] = _langevin_presets(presets.LMC, presets.LMC_PAPER, explore.LMC)
+    presets: ClassVar[Presets] = _langevin_presets(presets.LMC, presets.LMC_PAPER, explore.LMC, deep.LMC)
 
     inverse_temperature: float | Schedule
     feel_good: float | Schedule
@@ -83,7 +83,7 @@ class ULMCDQN(BaseDQN):
 
     - "default" is for ordinary tasks, in which random actions find the rewards. It is ε-greedy.
     - "explore" is for rare rewards. A second network learns the value of novelty, and plays half of the episodes.
-    - "deep" is for rare rewards in a small finite problem. It acts on the largest value of 16 draws from a wide prior.
+    - "deep" is for rare rewards in a small finite problem. Langevin noise samples a posterior, and explores.
     - "paper" is the published N-chain protocol, in which only the sampler's noise explores.
 
     The update is that of `sb3_lmc.optim.AdamULMC`. The loss is mean (y - Q(s, a))² - `feel_good` mean max Q(s₁, ·),
@@ -92,7 +92,7 @@ class ULMCDQN(BaseDQN):
 
     sampler_class = AdamULMC
     recipe: ClassVar[Recipe] = LangevinRecipe(MomentumSettings)
-    presets: ClassVar[Presets] = _langevin_presets(presets.ULMC, presets.ULMC_PAPER, explore.ULMC)
+    presets: ClassVar[Presets] = _langevin_presets(presets.ULMC, presets.ULMC_PAPER, explore.ULMC, deep.ULMC)
 
     inverse_temperature: float | Schedule
     feel_good: float | Schedule

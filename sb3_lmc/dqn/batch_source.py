@@ -155,15 +155,15 @@ class BatchSource:
         if isinstance(buffer, EpisodeReplayBuffer):
             buffer.rng = rng
 
-    def configure(self, settings: CommonSettings, env: VecEnv | None, keeps_pairs: bool) -> None:
-        """Give the buffer these settings. With `keeps_pairs` it must index its (observation, action) pairs."""
+    def configure(self, settings: CommonSettings, env: VecEnv | None) -> None:
+        """Give the buffer these settings."""
         buffer, self.draws_slots = self.buffer, kind_of(self.buffer) == "own"
         if isinstance(buffer, NStepReplayBuffer) and "gamma" not in self.options:
             buffer.gamma = settings.gamma
         if not isinstance(buffer, EpisodeReplayBuffer):
             return
         buffer.n_steps, buffer.gamma = settings.n_steps, settings.gamma
-        buffer.index_pairs(settings.even_replay, keeps_pairs)
+        buffer.index_pairs(settings.even_replay)
         buffer.share_frames(frame_stacks(env))
         capacity = buffer.buffer_size * buffer.n_envs
         if settings.best_share:

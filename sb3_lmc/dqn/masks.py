@@ -11,8 +11,8 @@ from torch import Tensor
 
 from sb3_lmc.buffers.actions import ActionNumbers, columns_of
 from sb3_lmc.common.checks import InputError
+from sb3_lmc.envs.vector import FINAL_MASK
 from sb3_lmc.episodic.stepping import env_attribute
-from sb3_lmc.episodic.vector_envs import FINAL_MASK
 
 _FOR_FACTORED = 'choices, with the dimensions side by side. A mask over combinations needs `action_heads="joint"`'
 

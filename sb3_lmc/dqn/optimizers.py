@@ -19,6 +19,7 @@ from sb3_lmc.dqn.settings import MomentumSettings, SamplerSettings
 from sb3_lmc.networks.q_network import trainable
 from sb3_lmc.networks.stored_weights import current_weights
 from sb3_lmc.optim import Sampler
+from sb3_lmc.optim.base import LATER_OPTIONS
 from sb3_lmc.optim.tensors import derive_key
 
 # Torch adds options of this kind from one version to the next, and fills them in when it loads.
@@ -31,7 +32,7 @@ def _held(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def is_unstable(group: dict[str, Any]) -> bool:
     """Whether a sampler's momentum grows at each step."""
-    return group.get("lr_scale") != "adam" and group["lr"] * group.get("friction", 0) >= 2
+    return group.get("lr_scale", "paper") == "paper" and group["lr"] * group.get("friction", 0) >= 2
 
 
 def _is_sb3s_default(policy: DQNPolicy) -> bool:
@@ -94,7 +95,7 @@ def usable_state(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
     saved, present = state["param_groups"], optimizer.param_groups
     fits = [len(group["params"]) for group in saved] == [len(group["params"]) for group in present]
     for group in saved:
-        fits &= optimizer.defaults.keys() - _OPTIONAL <= group.keys()
+        fits &= optimizer.defaults.keys() - _OPTIONAL - LATER_OPTIONS.keys() <= group.keys()
         fits &= ("noise_key" in group) == isinstance(optimizer, Sampler)
         fits &= "noise_key" not in group or group.keys() - {"initial_lr", "lr_scale"} <= present[0].keys()
     if fits:

@@ -35,9 +35,8 @@ class Part:
         """The part's own networks."""
         return ()
 
-    def needs_pairs(self) -> bool:
-        """Whether replay must keep its index of (observation, action) pairs."""
-        return False
+    def watch(self, network: Any) -> None:
+        """The agent is new, and this is its Q network as it was drawn."""
 
     def use_buffer(self, buffer: Any) -> None:
         """Training is about to go on, perhaps with another buffer."""
@@ -58,10 +57,6 @@ class Part:
 
 class BatchTransform(Part, ABC):
     """Adds an agent's data to the batches that replay has drawn."""
-
-    def return_steps(self, n_steps: int, buffer: Any) -> int:
-        """The most rewards that the next batches' returns sum, given that number without this transform."""
-        return n_steps
 
     @abstractmethod
     def transform(self, batches: Batches, context: Context) -> None:

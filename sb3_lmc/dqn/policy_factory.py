@@ -66,7 +66,7 @@ class PolicyFactory:
         self.adopt(self._build(head, lr_schedule, options))
         if head.frozen_features and any(True for _ in self.policy.q_net.features_extractor.parameters()):
             warnings.warn(
-                "The bounded step of the deep preset can't train a features extractor, which stays as it was drawn. "
+                "The deep preset can't train a features extractor, which stays as it was drawn. "
                 'Use `preset="explore"`, which trains it.',
                 stacklevel=3,
             )
@@ -129,7 +129,7 @@ class PolicyFactory:
     def check_unchanged(self, built: dict[str, Any], now: dict[str, Any], how: str) -> None:
         """Refuse settings that a network can't follow. Each dict has the fields of `Head`, and what else fixes it."""
         for name, earlier in (vars(Head()) | built).items():
-            # The bounded step may be turned off where there was nothing to freeze.
+            # Counting may be turned off where there was nothing to freeze.
             if (
                 name != "inputs"
                 and now[name] != earlier

@@ -30,12 +30,14 @@ class Task:
     edits_batches: bool = False
     """Whether a subclass's `_prepare` adds to what replay holds."""
 
-    def has_many_actions(self) -> bool:
-        """Whether the actions are continuous, or have too many combinations for joint heads."""
-        space = self.action_space
-        if isinstance(space, spaces.Discrete | spaces.Box):
-            return isinstance(space, spaces.Box)
-        return math.prod(level_counts(space, None)) > MOST_JOINT
+    def is_factored(self) -> bool:
+        """Whether the actions have too many combinations for joint heads, at the preset's own number of levels."""
+        sizes = level_counts(self.action_space, LEVELS)
+        return len(sizes) > 1 and math.prod(sizes) > MOST_JOINT
+
+    def is_control(self) -> bool:
+        """Whether they have that many, or are continuous. SB3's DQN takes neither."""
+        return isinstance(self.action_space, spaces.Box) or self.is_factored()
 
 
 def _changed(values: Values, edited: Mapping[str, Any], original: Values) -> Values:
@@ -172,7 +174,8 @@ def langevin_default(task: Task) -> Values:
         "exploration_steps": 5000,
         "max_grad_norm": 10.0,
     }
-    return replaced(without_epsilon(task), changes | (control(task) if task.has_many_actions() else {}))
+    changes |= (_control(task) if task.is_control() else {}) | (FACTORED if task.is_factored() else {})
+    return replaced(without_epsilon(task), changes)
 
 
 def every(steps: int, round_steps: int, task: Task) -> Values:
@@ -181,15 +184,22 @@ def every(steps: int, round_steps: int, task: Task) -> Values:
     return {"train_freq": train_freq, "gradient_steps": max(round(train_freq * task.n_envs / steps), 1)}
 
 
-def control(task: Task) -> Values:
-    """The changes for actions that SB3's DQN can't take, where no weights need to fit its network."""
-    return every(2 if task.extractor == "none" else 4, 16, task) | {
+def _control(task: Task) -> Values:
+    """The default's changes for actions that SB3's DQN can't take, where no weights need to fit its network."""
+    return every(2 if task.extractor == "none" and task.replay == "own" else 4, 16, task) | {
+        "learning_rate": 5e-4,
         "batch_size": 128,
-        "n_steps": 1,
+        "n_steps": 3,
         "tau": 0.02,
         "net_arch": [128, 128],
         "dueling": True,
-        "advantage_learning": 0.9,
+        "layer_norm": True,
+        "advantage_learning": 0.5,
         "average_over": 500,
         "exploration_final_eps": 0.1,
     }
+
+
+# With many dimensions, nearly every step has a random choice in one of them, which would bias a longer return. And the
+# maximum's upward bias adds up over the dimensions, unless advantage learning keeps the best choices well ahead.
+FACTORED: Values = {"n_steps": 1, "advantage_learning": 0.9, "layer_norm": False, "learning_rate": 1e-3, "tau": 0.01}

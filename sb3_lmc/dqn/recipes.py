@@ -1,5 +1,6 @@
 """A recipe specifies an agent: the settings that it takes, and the parts that they choose. It holds no state."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -11,6 +12,8 @@ from sb3_lmc.dqn.actors import Actor, SampleActor
 from sb3_lmc.dqn.averaging import WeightAverage
 from sb3_lmc.dqn.configuration import Configuration, Values, fields_of
 from sb3_lmc.dqn.deep import recipe as deep
+from sb3_lmc.dqn.deep.actor import ChainActor
+from sb3_lmc.dqn.deep.posterior import Posterior
 from sb3_lmc.dqn.deep.settings import DeepArguments, DeepSettings
 from sb3_lmc.dqn.explore import recipe as explore
 from sb3_lmc.dqn.explore.actor import ExplorerActor
@@ -47,8 +50,8 @@ class Recipe:
     def __init__(self, *more: type[PartSettings]) -> None:
         self.kinds: tuple[type[PartSettings], ...] = (CommonSettings, *more)
 
-    def check(self, settings: Configuration, policy_kwargs: Mapping[str, Any], has_own_loss: bool) -> None:
-        """Refuse settings that can't work together, or with the user's policy and loss."""
+    def check(self, settings: Configuration) -> None:
+        """Refuse settings that can't work together."""
 
     def warnings(
         self, settings: Configuration, policy_kwargs: Mapping[str, Any], given: Values, earlier: Mapping[str, Any]
@@ -91,18 +94,17 @@ class Recipe:
         names = ("prioritized_replay", "use_action_masks", "best_share", "normalize_rewards")
         return [*filter(settings.flat.get, names), *["input_code"] * (settings.common.input_code in _MEASURED)]
 
-    def takes_bounded_step(self, settings: Configuration) -> bool:
-        """Whether the learner takes the step bounded by curvature, in place of the optimizer's."""
-        return False
-
     def seeks_rare_rewards(self, settings: Configuration) -> bool:
         """Whether a long time without a reward is to be expected."""
         return False
 
-    def parts(self, settings: Configuration, seed: int, factory: PolicyFactory, earlier: Parts) -> Parts:
+    def parts(
+        self, settings: Configuration, seed: int, factory: PolicyFactory, earlier: Parts, foreign: str | None
+    ) -> Parts:
         """The batch transforms and hooks by name, in the order in which they act.
 
         :param earlier: The parts that these replace. The trainer hands on their state.
+        :param foreign: In words, a buffer, optimizer or loss of the user's that only minibatches can work with.
         """
         common, parts = settings.common, Parts()
         if common.input_code in _MEASURED or common.normalize_rewards:
@@ -133,8 +135,10 @@ class BootstrapRecipe(Recipe):
     def needs_own_replay(self, settings: Configuration) -> list[str]:
         return ["mask_probability"] * (settings[HeadSettings].mask_probability < 1) + super().needs_own_replay(settings)
 
-    def parts(self, settings: Configuration, seed: int, factory: PolicyFactory, earlier: Parts) -> Parts:
-        own, parts = settings[HeadSettings], super().parts(settings, seed, factory, earlier)
+    def parts(
+        self, settings: Configuration, seed: int, factory: PolicyFactory, earlier: Parts, foreign: str | None
+    ) -> Parts:
+        own, parts = settings[HeadSettings], super().parts(settings, seed, factory, earlier, foreign)
         return parts | ({"masks": HeadMasks(own, seed)} if own.mask_probability < 1 else {})
 
 
@@ -156,9 +160,8 @@ class LangevinRecipe(Recipe):
     def __init__(self, *more: type[PartSettings]) -> None:
         super().__init__(SamplerSettings, *more, ChainSettings, ExploreArguments, DeepArguments)
 
-    def check(self, settings: Configuration, policy_kwargs: Mapping[str, Any], has_own_loss: bool) -> None:
-        deep.check(settings, policy_kwargs, has_own_loss)
-        if settings[SamplerSettings].lr_scale == "adam" and not 0 < settings[MomentumSettings].friction < 2000:
+    def check(self, settings: Configuration) -> None:
+        if settings[SamplerSettings].lr_scale != "paper" and not 0 < settings[MomentumSettings].friction < 2000:
             raise InputError(
                 "Each step loses `friction` / 1000 of the momentum, so `friction` must be above 0 and below 2000. "
                 'For the values of the published equations, give `lr_scale="paper"` too.'
@@ -170,8 +173,8 @@ class LangevinRecipe(Recipe):
         yield from deep.unused(settings)
         chains, preconditions = settings[DeepSettings], settings[SamplerSettings].bias_factor > 0
         has_optimizer = "optimizer_class" in policy_kwargs
-        if chains.rescale and (chains.bounded_step or chains.prior_scale):
-            yield Unused(("rescale",), "A prior and the bounded step are in the env's units", "Leave it out")
+        if chains.rescale and chains.prior_scale:
+            yield Unused(("rescale",), "The prior is on Q's own weights", "Leave it out")
         if has_optimizer:
             names = tuple(fields_of(SamplerSettings, MomentumSettings))
             yield Unused(names, "`optimizer_class` replaces the sampler", "Put its own settings in `optimizer_kwargs`")
@@ -185,24 +188,26 @@ class LangevinRecipe(Recipe):
             members=own.n_chains,
             units_per_action=own.units_per_action,
             prior_scale=own.prior_scale,
-            frozen_features=own.bounded_step,
+            frozen_features=own.counted,
         )
 
     def needs_own_replay(self, settings: Configuration) -> list[str]:
-        names = ("feel_good", "pair_statistics", "explore_share", *explore.OF_Q)
+        names = ("feel_good", "explore_share", *explore.OF_Q)
         return [*filter(settings.flat.get, names), *super().needs_own_replay(settings)]
-
-    def takes_bounded_step(self, settings: Configuration) -> bool:
-        return settings[DeepSettings].bounded_step
 
     def seeks_rare_rewards(self, settings: Configuration) -> bool:
         return settings[ExploreSettings].is_on() or settings[ChainSettings].prior_scale > 0
 
-    def parts(self, settings: Configuration, seed: int, factory: PolicyFactory, earlier: Parts) -> Parts:
+    def parts(
+        self, settings: Configuration, seed: int, factory: PolicyFactory, earlier: Parts, foreign: str | None
+    ) -> Parts:
         own = settings[DeepSettings]
-        parts = super().parts(settings, seed, factory, earlier) | deep.parts(settings, seed)
+        parts = super().parts(settings, seed, factory, earlier, foreign)
+        parts |= deep.parts(settings, seed, factory, earlier.get("posterior"), foreign)
+        if own.counted and "posterior" not in parts:
+            warnings.warn(deep.why_not_counted(settings, foreign), stacklevel=1)
         explores = settings[ExploreSettings].is_on() or "explorer" in earlier
-        if (rescales := own.rescale and not (own.bounded_step or own.prior_scale)) or explores:
+        if (rescales := own.rescale and not own.prior_scale) or explores:
             parts.pop("survey", None)
             parts = {"survey": Survey(settings.common, rescales, explores), **parts}  # It acts first.
         if own.average_over:
@@ -212,7 +217,8 @@ class LangevinRecipe(Recipe):
     def actor(
         self, settings: Configuration, parts: Parts, draw_member: Callable[[np.random.Generator], int | None]
     ) -> Actor:
-        explorer = parts.get("explorer")
-        return (
-            ExplorerActor(explorer) if isinstance(explorer, Explorer) else super().actor(settings, parts, draw_member)
-        )
+        if isinstance(posterior := parts.get("posterior"), Posterior):
+            return ChainActor(posterior)
+        if isinstance(explorer := parts.get("explorer"), Explorer):
+            return ExplorerActor(explorer)
+        return super().actor(settings, parts, draw_member)

@@ -209,11 +209,11 @@ class SamplerSettings(PartSettings):
     betas: tuple[DecayRate, DecayRate] = setting((0.9, 0.999), None, "The decay rates of Adam's moments.")
     eps: float = setting(1e-8, Field(gt=0, allow_inf_nan=False), "Added to the root of the second moment.")
     weight_decay: float = setting(0.0, SIZE, "The gradient gains this times the weights.")
-    lr_scale: Literal["adam", "paper"] = setting(
+    lr_scale: Literal["adam", "paper", "curvature"] = setting(
         "paper",
         None,
         '"adam" moves the weights as Adam would at `learning_rate`. "paper" takes that for the step size η of the '
-        "published equations.",
+        'published equations. "curvature" is for the deep preset, where it is the share of a Newton step.',
     )
 
 
@@ -237,7 +237,12 @@ class ChainSettings(PartSettings):
 
     feel_good: float | Schedule = setting(0.0, SIZE, "The Feel-Good term's weight, or a schedule for it.")
     n_chains: int = setting(1, MEMBERS, "How many networks train on the same batches. Their maximum explores.")
-    prior_scale: float = setting(0.0, SIZE, "If positive, the deviation of a Gaussian prior on the first layer.")
+    prior_scale: float = setting(
+        0.0,
+        SIZE,
+        "If positive, the deviation of a Gaussian prior on the first layer. The deep preset's is in units of ten "
+        "times the largest return that the rewards so far could add up to.",
+    )
     rescale: bool = setting(
         False,
         None,

@@ -17,6 +17,7 @@ from sb3_lmc.common.checks import DivergenceError
 from sb3_lmc.dqn.averaging import WeightAverage
 from sb3_lmc.dqn.batch_source import BatchSource
 from sb3_lmc.dqn.configuration import Configuration
+from sb3_lmc.dqn.deep.posterior import Posterior
 from sb3_lmc.dqn.generators import Generators, global_seed
 from sb3_lmc.dqn.learners import Learner, UpdateRule
 from sb3_lmc.dqn.learners.cache import LearnerCache
@@ -29,7 +30,7 @@ from sb3_lmc.persistence.interrupts import uninterrupted
 PROBE_SIZE = 32
 # What a user's own `train` leaves out, if it is on.
 _OF_OUR_UPDATE = (
-    *("feel_good", "double_q", "prioritized_replay", "use_action_masks", "bounded_step", "pair_statistics"),
+    *("feel_good", "double_q", "prioritized_replay", "use_action_masks", "counted"),
     *("explore_share", "advantage_learning", "normalize_rewards", "average_over"),
 )
 
@@ -75,30 +76,44 @@ class Trainer:
         if self.average is not None:
             self.average.resume(policy.q_net)
             self.average.notice_changes(policy.q_net)
+        if self.posterior is not None:
+            left, mean_loss = 0, self._sample_posterior(self.posterior, count, round_)
         while left:
             made, loss, term = self._update(left, round_)
             left, mean_loss, mean_term = left - made, mean_loss + loss * made / count, mean_term + term * made / count
         if self.average is not None and round_.is_watched:
             self.average.watch(policy.q_net)
         if logger is not None:
-            if not self.cache.needs.bounded:
-                logger.record("train/learning_rate", policy.optimizer.param_groups[0]["lr"])
+            logger.record("train/learning_rate", policy.optimizer.param_groups[0]["lr"])
             logger.record("train/n_updates", self.updates, exclude="tensorboard")
             logger.record("train/loss", mean_loss)
-            if self.settings.values.get("feel_good"):
+            if self.settings.values.get("feel_good") and self.posterior is None:
                 logger.record("train/feel_good", mean_term)
+
+    @uninterrupted
+    def _sample_posterior(self, posterior: Posterior, count: int, round_: Round) -> float:
+        """The deep preset's updates, which draw no batches. Return their loss."""
+        policy, context = self.cache.policy, self._context(round_.normaliser)
+        posterior.train(count, policy.optimizer.param_groups[0]["lr"], round_.remaining, context, round_.prepare)
+        self.updates += count
+        if not posterior.loss < math.inf:
+            raise self._divergence(self.cache)
+        if round_.is_watched:
+            posterior.write(policy.q_net)
+        return posterior.loss
 
     @uninterrupted
     def _update(self, wanted: int, round_: Round) -> tuple[int, float, float]:
         """Make as many of the `wanted` updates as one draw serves. Return how many, their loss and Feel-Good term."""
         settings, source, buffer, cache = self.settings.common, self.source, self.source.buffer, self.cache
-        rule = self._rule(cache.needs.bounded, round_.remaining)
+        rule = self._rule(round_.remaining)
+
+        if (group := cache.policy.optimizer.param_groups[0]).get("lr_scale") == "curvature":
+            group["data_size"] = max(buffer.size() * buffer.n_envs, 1)
 
         # Draw n-step transitions.
         if isinstance(buffer, EpisodeReplayBuffer):
             buffer.n_steps, buffer.gamma = settings.n_steps, settings.gamma  # Another model may share the buffer.
-            for transform in self.transforms:
-                buffer.n_steps = transform.return_steps(buffer.n_steps, buffer)
         if wants_errors := source.draws_slots and buffer.selector.wants_errors:
             buffer.selector.importance_exponent = self.settings.at("importance_exponent", round_.remaining)
         self.latest = batches = source.draw(
@@ -156,14 +171,13 @@ class Trainer:
         if getattr(policy.q_net, "advantage", advantage) != advantage:
             policy.q_net.advantage = policy.q_net_target.advantage = advantage
 
-    def _rule(self, bounded: bool, remaining: float) -> UpdateRule:
+    def _rule(self, remaining: float) -> UpdateRule:
         settings = self.settings.common
         return UpdateRule(
             feel_good=self.settings.at("feel_good", remaining) or 0.0,
             huber=settings.loss == "huber",
             double_q=settings.double_q,
             max_grad_norm=settings.max_grad_norm,
-            bounded=bounded,
             own_targets=self.has_no_target,
             sync_period=0 if self.has_no_target else settings.target_update_gradient_steps or 0,
             tau=settings.tau,
@@ -183,8 +197,6 @@ class Trainer:
         advice = (
             f"(`learning_rate` is {group['lr']:g}), or {'`friction`' if is_unstable(group) else 'set `max_grad_norm`'}"
         )
-        if cache.needs.bounded:
-            advice = f"(`step_fraction` is {self.settings.flat['step_fraction']:g}), or turn `bounded_step` off"
         return DivergenceError(
             f"Training diverged within {self.updates:,} updates: the loss is no longer finite. Lower the step "
             f"size {advice}. If that doesn't help, check the env for observations or rewards that are huge or NaN."
@@ -212,12 +224,15 @@ class Trainer:
         self.transforms = [part for part in parts if isinstance(part, BatchTransform)]
         self.hooks = [part for part in parts if isinstance(part, UpdateHook)]
         self.networks = [network for part in parts for network in part.networks()]
+        self.posterior = next((part for part in parts if isinstance(part, Posterior)), None)
         self.average = next((part for part in parts if isinstance(part, WeightAverage)), None)
 
     def pause(self, network: nn.Module, averaged: bool = False) -> None:
         """The user gets the Q network. With `averaged`, `learn` has made its last update."""
         if self.average is not None:
             self.average.pause(network, averaged)
+        if self.posterior is not None:
+            self.posterior.write(network)
 
     def resume(self, network: nn.Module) -> None:
         """Training goes on, from the newest weights and not from their mean."""

@@ -17,10 +17,10 @@ from stable_baselines3.common.vec_env import VecEnv
 from tqdm import tqdm
 
 from sb3_lmc.common.checks import InputError, choice, integer, known_names
+from sb3_lmc.envs.vector import as_vec_env
 from sb3_lmc.episodic.collector import Collector, Episode
 from sb3_lmc.episodic.states import StateIndex
 from sb3_lmc.episodic.stepping import Stepper, env_attribute, episode_limit, stepper_for, time_limit
-from sb3_lmc.episodic.vector_envs import as_vec_env
 from sb3_lmc.mdp.encodings import Encoding
 from sb3_lmc.persistence.evaluations import resume_evaluations
 from sb3_lmc.persistence.saving import PathOrFile, SavedAlgorithm, checked_model, setting_names

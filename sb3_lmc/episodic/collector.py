@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from sb3_lmc.envs.vector import RESET_STEP
 from sb3_lmc.episodic.stepping import Stepper, Transition
-from sb3_lmc.episodic.vector_envs import RESET_STEP
 
 
 @dataclasses.dataclass(slots=True)

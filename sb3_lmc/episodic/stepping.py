@@ -11,8 +11,8 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_lmc.common.checks import InputError
+from sb3_lmc.envs.vector import has_attr, length_limit
 from sb3_lmc.episodic.states import StateIndex, split_batch
-from sb3_lmc.episodic.vector_envs import has_attr, length_limit
 from sb3_lmc.persistence.env_state import EnvStateError, in_env, layers_of
 
 # The observation reached, the reward, terminated, truncated, and the info.

@@ -68,6 +68,14 @@ def narrowed(values: Tensor, advantage: float, masks: Tensor | None = None, grou
     return best + (1 - advantage) * (values - best)
 
 
+def choice_values(values: Tensor, masks: Tensor | None, groups: Groups) -> Tensor:
+    """For each choice, the value of the best action that has it. Only the mean of the q_d is fixed by learning."""
+    if not groups:
+        return values
+    best = by_dimension(values if masks is None else values.masked_fill(~masks, -torch.inf), groups).amax(-1)
+    return best.mean(-1, keepdim=True) + (values - for_each_choice(best, groups)) / len(groups)
+
+
 def env_actions(numbers: Tensor, numbering: ActionNumbers) -> Tensor:
     """`numbering.actions` in torch. Actions in float64 are on the CPU, since MPS has no such numbers."""
     if numbering.table is None and not numbering.groups:

@@ -55,17 +55,17 @@ class EnsembleMLP(nn.Module):
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         self.weight_spreads, self.bias_spreads = nn.ParameterList(), nn.ParameterList()
         self.activations = nn.ModuleList(activation_fn() for _ in sizes[2:])
-        self.prior_scales = [prior_scale] + [1 / math.sqrt(inputs) for inputs in sizes[1:-1]]
         for layer, (inputs, units) in enumerate(itertools.pairwise(sizes)):
             weight = torch.empty((count, units, inputs) if layer else (inputs, count * units))
             bias, bound = torch.zeros(count * units), 1 / math.sqrt(inputs)
             if prior_scale > 0:
-                weight.normal_(0, self.prior_scales[layer])
+                weight.normal_(0, bound if layer else prior_scale)
             elif layer_norm:
                 weight.normal_(
                     0, 1e-3 if layer == len(sizes) - 2 else bound if layer else 0.5 / math.sqrt(active or inputs)
                 )
-                bias.normal_(0, 0.05).mul_(layer == 0 < len(sizes) - 2)
+                # The norm would hide the size of dense inputs, but for biases that are about as large.
+                bias.normal_(0, 0.05 if active else 0.5).mul_(layer == 0 < len(sizes) - 2)
             else:
                 weight.uniform_(-bound, bound)
                 bias.uniform_(-bound, bound)
@@ -92,10 +92,8 @@ class EnsembleMLP(nn.Module):
                 layers[layer] = (weight + self.weight_spreads[layer] * product, bias + self.bias_spreads[layer] * units)
         return layers
 
-    def forward(
-        self, inputs: Tensor | SparseInput, noise: Tensor | None = None, trace: list[tuple] | None = None
-    ) -> Tensor:
-        """The outputs, (batch, T * output units). `trace` collects each layer's input and its output."""
+    def forward(self, inputs: Tensor | SparseInput, noise: Tensor | None = None) -> Tensor:
+        """The outputs, (batch, T * output units)."""
         hidden = inputs
         for layer, (weight, bias) in enumerate(self.effective(noise)):
             if isinstance(hidden, SparseInput) and hidden.positions.ndim == 1:
@@ -114,8 +112,5 @@ class EnsembleMLP(nn.Module):
                 hidden = self.activations[layer - 1](hidden)
                 hidden = hidden.reshape(-1, self.count, self.sizes[layer])
                 output = torch.einsum("bti,tui->btu", hidden, weight).flatten(1)
-            output = output + bias
-            if trace is not None:
-                trace.append((hidden, output.requires_grad_()))
-            hidden = output
+            hidden = output = output + bias
         return output

@@ -166,10 +166,10 @@ class QNetwork(sb3.QNetwork):
         scales = [255 if self.normalize_images and is_image_space(part) else 1 for part in parts]
         low = np.concatenate([box.low / scale for box, scale in zip(flat, scales, strict=True)])
         high = np.concatenate([box.high / scale for box, scale in zip(flat, scales, strict=True)])
-        whole = [
-            np.full(len(box.low), box.dtype.kind != "f" and scale == 1) for box, scale in zip(flat, scales, strict=True)
+        steps = [
+            np.full(len(box.low), (box.dtype.kind != "f") / scale) for box, scale in zip(flat, scales, strict=True)
         ]
-        return TileCode(low, high, isinstance(space, spaces.Discrete), np.concatenate(whole))
+        return TileCode(low, high, isinstance(space, spaces.Discrete), np.concatenate(steps))
 
     def _make_ensemble(self) -> EnsembleMLP:
         head, hidden = self.head, self.net_arch
@@ -213,21 +213,18 @@ class QNetwork(sb3.QNetwork):
             features = self._extract(obs)
         return features.float() if features.dtype == torch.bfloat16 else features
 
-    def forward(
-        self, obs: PyTorchObs, members: bool = False, noise: Tensor | None = None, trace: list[tuple] | None = None
-    ) -> Tensor:
+    def forward(self, obs: PyTorchObs, members: bool = False, noise: Tensor | None = None) -> Tensor:
         """Q-values as (batch, actions), or with `members` as (members, batch, actions).
 
         :param obs: As SB3's `obs_to_tensor` gives them.
         :param members: Whether to give each member's values, and not their mean.
         :param noise: The noisy layers' factors.
-        :param trace: Collects each layer's input and output.
         """
         inputs: Any = obs if self.encoder is None else self.encoder.shifted(obs)
         inputs = inputs if self.head.codes else self.features(inputs)
         inputs = inputs if self.encoder is None else self.encoder(inputs)
         if isinstance(self.q_net, EnsembleMLP):
-            outputs = self.q_net(inputs if self.code is None else self.code(inputs), noise, trace)
+            outputs = self.q_net(inputs if self.code is None else self.code(inputs), noise)
         else:
             outputs = self.q_net(inputs)
         values = outputs.reshape(-1, self.head.members, outputs.shape[-1] // self.head.members).transpose(0, 1)
@@ -383,6 +380,13 @@ def as_tensors(observations: Any, network: Any, device: torch.device) -> Any:
         return {key: as_tensors(part, network, device) for key, part in observations.items()}
     stays = observations.dtype == np.float64 and isinstance(getattr(network, "encoder", None), Encoder)
     return torch.as_tensor(observations, device=None if stays else device)
+
+
+def as_arrays(tensors: Any) -> Any:
+    """A batch of observations back in NumPy."""
+    return (
+        {key: as_arrays(part) for key, part in tensors.items()} if isinstance(tensors, dict) else tensors.cpu().numpy()
+    )
 
 
 def member_values(network: Any, obs: PyTorchObs, noise: Tensor | None = None) -> Tensor:

@@ -93,17 +93,17 @@ class TileCode(nn.Module):
     :param low: The least value of each coordinate, and `high` the largest.
     :param high: The largest.
     :param one_hot: Whether all inputs are known to be one-hot, so that no room is needed for cells.
-    :param whole: Which coordinates hold whole numbers. Each of their values has a cell of its own.
+    :param steps: For a coordinate that holds whole numbers, their distance, and else 0. Each has a cell of its own.
     """
 
     grid: Tensor
 
-    def __init__(self, low: np.ndarray, high: np.ndarray, one_hot: bool, whole: Any = False) -> None:
+    def __init__(self, low: np.ndarray, high: np.ndarray, one_hot: bool, steps: Any = 0) -> None:
         super().__init__()
         self.size = len(low) + 1 if one_hot else max(len(low) + 1, TABLE_SIZE)
         span = high.astype(np.float64) - low
         span = np.where((span > 0) & (span < 1e6), span, UNBOUNDED_RANGE)
-        span = np.where(whole, CELLS, span)
+        span = np.where(steps, CELLS * np.asarray(steps), span)
         density = torch.as_tensor(CELLS / span, dtype=torch.float32).expand(TILINGS, -1)
         # Along each coordinate the grids are shifted by even steps, in a random order.
         shifts = (torch.rand(TILINGS, len(low)).argsort(0) + torch.rand(len(low))) / TILINGS

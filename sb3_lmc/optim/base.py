@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.optim.optimizer import ParamsT
 
-from sb3_lmc.common.checks import InputError, choice, integer, number
+from sb3_lmc.common.checks import InputError, choice, flag, integer, number
 from sb3_lmc.optim.rule import OVERDAMPED, Rule
 from sb3_lmc.optim.tensors import derive_key, fused_step, prior_step, torch_step, working_dtype
 
@@ -36,7 +36,10 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "bias_factor": partial(number, at_least=0),
     "betas": decay_rates,
     "eps": partial(number, above=0),
+    "data_size": partial(number, above=0),
+    "precondition_noise": flag,
 }
+LATER_OPTIONS = {"data_size": 1.0, "precondition_noise": False}  # What a state that lacks them stood for.
 
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,6 +56,7 @@ class Sampler(torch.optim.Optimizer):
     A group with `"lr_scale": "adam"` takes its `lr` on Adam's scale: the weights drift by `lr` times Adam's direction.
     The step size is then s = `lr` / max(`bias_factor`, 1). With momentum, each step loses the share
     k = `friction` / 1000 of it whatever `lr` is, so the equations have η = sqrt(k s) and γ = k / η.
+    These samplers know no curvature, so under `"curvature"` an `lr` of 1 stands for 1e-3 on Adam's scale.
 
     :param params: Parameters, or param groups, as for any torch optimizer.
     :param seed: Fixes the noise. With None it is drawn once from torch's global generator.
@@ -131,9 +135,11 @@ class Sampler(torch.optim.Optimizer):
         :param state_dict: What `state_dict` of a sampler of this class gave.
         """
         for group in state_dict["param_groups"]:
-            if group.keys() & _CHECKS.keys() != self.defaults.keys() & _CHECKS.keys():
+            if (group.keys() ^ self.defaults.keys()) & _CHECKS.keys() - LATER_OPTIONS.keys():
                 raise InputError(f"This state was not saved by {type(self).__name__}. Load it into the class that was.")
         super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            group.update({name: old for name, old in LATER_OPTIONS.items() if name in self.defaults.keys() - group})
         # torch has rounded the state of half-precision parameters to their dtype.
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
             for index, parameter in zip(saved["params"], group["params"], strict=True):
@@ -146,7 +152,8 @@ class Sampler(torch.optim.Optimizer):
     def _rule(self, group: Mapping[str, Any]) -> Rule:
         has_momentum = "momentum" in self.state_names
         lr, friction = group["lr"], group["friction"] if has_momentum else 1.0
-        if group.get("lr_scale") == "adam":
+        if (scale := group.get("lr_scale")) in ("adam", "curvature"):
+            lr *= FRICTION_STEP if scale == "curvature" else 1
             lr /= max(group.get("bias_factor", 0.0), 1.0)
             if has_momentum:
                 damping = friction * FRICTION_STEP
@@ -157,13 +164,14 @@ class Sampler(torch.optim.Optimizer):
             dynamics=self._dynamics(group),
             preconditioned="exp_avg" in self.state_names,
             lr=lr,
-            noise_size=math.sqrt(2 * friction * lr / group["inverse_temperature"]),
+            noise_size=math.sqrt(2 * friction * lr / (group["inverse_temperature"] * group.get("data_size", 1))),
             keep=1 - friction * lr,
             weight_decay=group["weight_decay"],
             bias_factor=group.get("bias_factor", 0.0),
             beta1=beta1,
             beta2=beta2,
             eps=group.get("eps", 0.0),
+            preconditions_noise=group.get("precondition_noise", False),
         )
 
     def kernel_settings(self, group: Mapping[str, Any]) -> np.ndarray:
@@ -204,7 +212,8 @@ class Sampler(torch.optim.Optimizer):
             for name in self.state_names:
                 if name not in state:
                     state[name] = torch.zeros_like(weights, dtype=working_dtype(weights))
-            if not (self.fused and fused_step(weights, gradient, state, settings, key, counter, sums)):
+            is_fused = self.fused and not rule.preconditions_noise
+            if not (is_fused and fused_step(weights, gradient, state, settings, key, counter, sums)):
                 unfused.setdefault((weights.device, weights.dtype), []).append((weights, gradient, state, counter))
             group["noise_counter"] += weights.numel()
             if group["prior_rate"]:

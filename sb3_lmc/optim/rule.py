@@ -19,3 +19,5 @@ class Rule(NamedTuple):
     beta1: float
     beta2: float
     eps: float
+    preconditions_noise: bool = False
+    """Only the torch path does that."""

@@ -94,6 +94,10 @@ class AdamLMC(Sampler):
     :param bias_factor: a. At 0 this is `LMC`.
     :param betas: The decay rates (b1, b2).
     :param eps: Keeps the division finite.
+    :param data_size: N, if L is a mean over that many data. The noise's variance is divided by it, so that the target
+        is exp(-β N L). Change it in `param_groups` as the data grow.
+    :param precondition_noise: Multiply the noise's variance by G = 1 + a / (sqrt(v) + eps), as the gradient is. The
+        target then holds for any a, while v changes slowly. `eps` bounds G for a weight that gets no gradient.
     """
 
     state_names = ("exp_avg", "exp_avg_sq")
@@ -110,8 +114,11 @@ class AdamLMC(Sampler):
         bias_factor: float = 1.0,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
+        data_size: float = 1.0,
+        precondition_noise: bool = False,
     ) -> None:
         own = {"bias_factor": bias_factor, "betas": betas, "eps": eps}
+        own |= {"data_size": data_size, "precondition_noise": precondition_noise}
         super().__init__(params, seed, lr, inverse_temperature, weight_decay, prior_scale, prior_rate, **own)
 
 
@@ -134,6 +141,10 @@ class AdamULMC(Sampler):
     :param eps: Keeps D's division finite.
     :param noise_on: "momentum" is the published algorithm. "weights" is the code behind the published results, and
         misses exp(-β L) even at a = 0. Tuned values don't carry over between the two.
+    :param data_size: N, if L is a mean over that many data. The noise's variance is divided by it, so that the target
+        is exp(-β N L). Change it in `param_groups` as the data grow.
+    :param precondition_noise: Multiply the noise's variance by G = 1 + a / (sqrt(v) + eps), as the gradient is. The
+        target then holds for any a, while v changes slowly. `eps` bounds G for a weight that gets no gradient.
     """
 
     state_names = ("exp_avg", "exp_avg_sq", "momentum")
@@ -152,8 +163,11 @@ class AdamULMC(Sampler):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         noise_on: str = "momentum",
+        data_size: float = 1.0,
+        precondition_noise: bool = False,
     ) -> None:
         own = {"friction": friction, "bias_factor": bias_factor, "betas": betas, "eps": eps, "noise_on": noise_on}
+        own |= {"data_size": data_size, "precondition_noise": precondition_noise}
         super().__init__(params, seed, lr, inverse_temperature, weight_decay, prior_scale, prior_rate, **own)
 
     def _dynamics(self, group: Mapping[str, Any]) -> int:

@@ -97,6 +97,9 @@ def torch_step(
     if rule.noise_size:
         noise = normals_like(weights, key, counters)
         torch._foreach_mul_(noise, rule.noise_size)
+        if rule.preconditions_noise:
+            gains = torch._foreach_add(torch._foreach_mul(torch._foreach_reciprocal(roots), rule.bias_factor), 1)
+            torch._foreach_mul_(noise, torch._foreach_sqrt(gains))
 
     def push(sign: int) -> Any:
         """The drift, with the noise times `sign`."""

@@ -8,8 +8,8 @@ import numpy as np
 from stable_baselines3.common import vec_env
 
 from sb3_lmc.common.checks import InputError
+from sb3_lmc.envs.vector import has_attr
 from sb3_lmc.episodic.stepping import finite_states, in_each_env
-from sb3_lmc.episodic.vector_envs import has_attr
 from sb3_lmc.mdp import FiniteMDP
 from sb3_lmc.tabular import wrappers
 from sb3_lmc.tabular.model_check import disagreement

@@ -17,8 +17,8 @@ import torch
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_lmc.common.checks import InputError
+from sb3_lmc.envs.vector import has_attr
 from sb3_lmc.episodic.stepping import Stepper, held_at, in_each_env
-from sb3_lmc.episodic.vector_envs import has_attr
 from sb3_lmc.persistence.env_state import layers_of
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)

@@ -97,6 +97,8 @@ def check_env_id(env_id: str) -> None:
         require_extra("atari", "ale_py", "cv2")
     if env_id in gym.registry:
         return
+    if env_id.startswith("dm_control/"):
+        require_extra("control", "shimmy", "dm_control")
     if env_id.startswith("bsuite/"):
         require_extra("bsuite", "shimmy", "bsuite")
     advice = suggest(env_id, gym.registry)

@@ -24,6 +24,7 @@ _LMC: Space = _DQN | {
 }
 # On the paper's scale, friction times the step size stays at most 1, so the momentum keeps its sign.
 _ULMC: Space = _LMC | {"learning_rate": (3e-4, 1e-2), "friction": (1.0, 100.0)}
+_CONTINUOUS: Space = {"action_bins": [2, 3, 5, 9], "advantage_learning": [0.0, 0.5, 0.9]}
 _FEEL_GOOD: Space = {"feel_good": (1e-4, 1.0)}
 # None of these weakens a certificate.
 _CERTIFIED: Space = {"threshold": ["paper", "mixture"], "replan_growth": (0.001, 0.3)}
@@ -65,10 +66,13 @@ SPACES: dict[str, Space] = {
 }
 
 
-def sample(algo: str, trial: optuna.Trial, *_: Any) -> dict[str, Any]:
-    """One trial's settings. They leave `policy_kwargs` and the rest of the zoo entry alone."""
+def sample(algo: str, trial: optuna.Trial, n_actions: int = 0, *_: Any) -> dict[str, Any]:
+    """One trial's settings. They leave `policy_kwargs` and the rest of the zoo entry alone.
+
+    :param n_actions: As rl-zoo gives it: the dimensions of continuous actions, and else 0.
+    """
     drawn: dict[str, Any] = {}
-    for name, options in SPACES[algo].items():
+    for name, options in (SPACES[algo] | (_CONTINUOUS if n_actions and algo.endswith("dqn") else {})).items():
         if isinstance(options, list):
             drawn[name] = trial.suggest_categorical(name, options)
         else:

@@ -137,21 +137,6 @@ def test_even_replay_weights_pairs_equally_and_forgets_overwritten_ones():
     assert within == pytest.approx(dict.fromkeys(range(3), 3333), rel=0.07)
 
 
-def test_pair_statistics_follow_the_transitions_that_are_stored():
-    buffer, rng = EpisodeReplayBuffer(30, spaces.Discrete(9), ACTIONS), np.random.default_rng(0)
-    buffer.index_pairs(even=False, statistics=True)
-    for _ in range(200):
-        add(buffer, rng.integers(3), 0, rng.integers(2), reward=1e4 + rng.normal(), done=True)
-    keys = buffer.pair_keys(np.arange(30))
-    assert (
-        len(buffer.pairs) == len(set(keys)) == len(set(zip(buffer.observations.flat, buffer.actions.flat, strict=True)))
-    )
-    for key in set(keys):
-        pair, rewards = buffer.pairs[key], buffer.rewards[keys == key].astype(float)
-        assert (pair.mean_reward(), pair.reward_deviation()) == pytest.approx((rewards.mean(), rewards.std()), abs=1e-6)
-        assert not pair.branches
-
-
 @pytest.mark.parametrize("even", [False, True])
 def test_a_saved_buffer_carries_on_like_the_original(even):
     original = EpisodeReplayBuffer(40, SPACES["dict"], ACTIONS, n_envs=2, n_steps=2, even=even)

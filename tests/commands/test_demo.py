@@ -15,7 +15,7 @@ def test_the_demo_saves_a_model_that_beats_its_controls(capsys, monkeypatch):
     monkeypatch.setattr("sb3_lmc.commands.demo.EPISODES", 80)
     assert main(["demo", "--n", "20"]) == 0
     scores = [float(score) for score in re.findall(r"(\d+\.\d\d) +│$", capsys.readouterr().out, re.MULTILINE)]
-    assert len(scores) == 4
+    assert len(scores) == 5
     assert scores[0] == 10
     assert max(scores[1:]) < 0.1
     env = Monitor(gym.make("sb3_lmc/ShuffledChain-v0", n=20))
@@ -36,7 +36,18 @@ def test_a_bad_option_is_one_line(capsys):
     assert "--n" in capsys.readouterr().err
 
 
-def test_the_minigrid_demo_writes_a_film(capsys):
+def test_the_control_demo_writes_a_film(capsys, monkeypatch):
+    monkeypatch.setattr("sb3_lmc.commands.filmed_demo._LONGEST_FILM", 5)
+    monkeypatch.setattr("sb3_lmc.commands.filmed_demo._EPISODES", 1)
+    assert main(["demo", "--control", "Pendulum-v1", "--steps", "64"]) == 0
+    assert ULMCDQN.load("sb3_lmc_demo/model.zip").action_bins == 3
+    with Image.open("sb3_lmc_demo/episodes.gif") as film:
+        assert film.n_frames == 5
+    assert main(["demo", "--control", "Pendulun-v1"]) == 2 and "Pendulum-v1" in capsys.readouterr().err
+
+
+def test_the_minigrid_demo_writes_a_film(capsys, monkeypatch):
+    monkeypatch.setattr("sb3_lmc.commands.filmed_demo._LONGEST_FILM", 12)
     assert main(["demo", "--minigrid", "MiniGrid-Empty-5x5-v0", "--steps", "4000"]) == 0
     before, after = map(float, re.findall(r"(\d\.\d\d) +│$", capsys.readouterr().out, re.MULTILINE))
     assert after > 0.8 > before

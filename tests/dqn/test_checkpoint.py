@@ -67,7 +67,7 @@ RUNS = {
     "deep": (
         LMCDQN,
         lambda: gym.make("sb3_lmc/DeepSea-v0", size=6),
-        {"preset": "deep", "deep_kwargs": {"prior_rate": 1e-3}},
+        {"preset": "deep", "deep_kwargs": {"prior_period": 5}},
     ),
     "sb3_buffer": (EpsilonDQN, cartpole, {"replay_buffer_class": ReplayBuffer}),
     "her": (LMCDQN, lambda: BitFlippingEnv(4, max_steps=5), {"replay_buffer_class": HerReplayBuffer}),

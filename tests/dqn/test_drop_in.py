@@ -160,8 +160,8 @@ def test_presets_fill_in_only_what_is_left_out():
     shared = EpsilonDQN.presets["default"].keys() & vars(theirs).keys()
     assert len(shared) > 10
     assert {name: getattr(ours, name) for name in shared} == {name: getattr(theirs, name) for name in shared}
-    with pytest.warns(UserWarning, match="ignores `learning_rate`"):
-        make(preset="deep", n_chains=1, learning_rate=0.1)
+    with pytest.warns(UserWarning, match="ignores .*`tau`"):
+        make(preset="deep", n_chains=1, tau=0.1)
 
 
 def test_schedules_and_the_log():
@@ -238,7 +238,6 @@ def test_auto_picks_torch_for_wide_layers():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"env": "Pendulum-v1"}, "needs a Discrete action space"),
         ({"policy": "MLPPolicy"}, "Did you mean 'MlpPolicy'"),
         ({"feelgood": 1}, "Did you mean 'feel_good'"),
         ({"friction": 1}, "Unknown LMCDQN setting 'friction'"),
@@ -247,7 +246,6 @@ def test_auto_picks_torch_for_wide_layers():
         ({"train_freq": (1, "steps")}, "'step', 'episode'"),
         ({"algorithm": EpsilonDQN, "preset": "deep"}, "'default', 'paper'"),
         ({"n_chains": 1000, "net_arch": [1000, 1000]}, "the limit is"),
-        ({"preset": "deep", "policy_kwargs": {"activation_fn": torch.nn.Tanh}}, "needs ReLU"),
         ({"policy": OwnPolicy, "dueling": True}, "Derive OwnPolicy from"),
     ],
 )

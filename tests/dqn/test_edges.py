@@ -51,8 +51,8 @@ def test_tiles_refuse_what_they_cannot_place(backend, value):
         make(env, backend=backend, **DEEP).learn(8)
 
 
-def test_a_bounded_step_that_diverges_names_its_own_size():
-    with pytest.raises(DivergenceError, match=r"`step_fraction` is 0\.1.*rewards"):
+def test_a_chain_that_diverges_names_its_step_size():
+    with pytest.raises(DivergenceError, match=r"`learning_rate` is 1.*rewards"):
         make(gym.wrappers.TransformReward(RandomEnv(), lambda _: np.nan), **DEEP).learn(8)
 
 
@@ -73,17 +73,11 @@ def test_a_subclass_of_our_buffer_keeps_the_presets_values():
     own = type("Own", (EpisodeReplayBuffer,), {})
     assert make(replay_buffer_class=own).n_steps == make().n_steps > 1
     deep = make(replay_buffer_class=own, **DEEP).learn(8)
-    assert deep.even_replay and deep.deep_kwargs["pair_statistics"]
+    assert deep._trainer.posterior.counts.problem().times.sum() == 8
 
 
 def test_overrides_given_to_load_win_over_the_saved_settings_that_replace_them():
-    make(**DEEP).learn(8).save("model")
-
-    def longest_return(**settings):
-        discounts = LMCDQN.load("model", RandomEnv(), **grouped(settings)).learn(40)._trainer.latest.discounts
-        return round(np.log(discounts[discounts > 0].min()) / np.log(0.99))
-
-    assert [longest_return(), longest_return(continuous_n_steps=2), longest_return(pair_statistics=False)] == [6, 2, 1]
+    make(target_update_gradient_steps=1, tau=1, n_chains=2, rescale=False, **EAGER).learn(8).save("model")
     model = LMCDQN.load("model", RandomEnv(), target_update_interval=12)
     before = weights(model)
     assert not np.array_equal(weights(model.learn(8)), before)
@@ -92,10 +86,10 @@ def test_overrides_given_to_load_win_over_the_saved_settings_that_replace_them()
 
 
 def test_settings_that_go_unused_are_named():
-    with pytest.warns(UserWarning, match="bounded step .* ignores `weight_decay`"):
+    with pytest.warns(UserWarning, match="exact gradients .* ignores `weight_decay`"):
         make(weight_decay=0.1, **DEEP).save("model")
-    with pytest.warns(UserWarning, match="bounded step .* ignores `learning_rate`"):
-        LMCDQN.load("model", learning_rate=0.1)
+    with pytest.warns(UserWarning, match="exact gradients .* ignores `batch_size`"):
+        LMCDQN.load("model", batch_size=7)
     with pytest.warns(UserWarning, match="`optimizer_class` .* ignores `inverse_temperature`"):
         make(inverse_temperature=1, policy_kwargs={"optimizer_class": torch.optim.SGD})
 
@@ -129,16 +123,6 @@ def test_a_trained_model_pickles_as_sb3s_does():
     np.testing.assert_array_equal(*(weights(one.learn(8, reset_num_timesteps=False)) for one in (model, twin)))
 
 
-def test_the_bounded_step_keeps_no_optimizer_state_until_it_is_turned_off():
-    model = make(RandomEnv(spaces.Discrete(3)), **DEEP).learn(8)
-    assert not any(model.policy.optimizer.state.values())
-    model.save("model")
-    for one in (model, LMCDQN.load("model", RandomEnv(spaces.Discrete(3))).learn(8)):
-        one.deep_kwargs["bounded_step"] = False
-        one.train(1, 8)
-        assert all(state["exp_avg_sq"].any() for state in one.policy.optimizer.state.values())
-
-
 @pytest.mark.parametrize("space", [spaces.Box(0, 1, (600,)), spaces.Dict(a=spaces.Box(0, 1, (600,)))])
 def test_even_replay_finds_the_repeats_in_replay_that_was_filled_without_it(space):
     env = RandomEnv(space)
@@ -148,13 +132,12 @@ def test_even_replay_finds_the_repeats_in_replay_that_was_filled_without_it(spac
     policy = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy"
     plain = make(env, policy, buffer_size=90).learn(128)
     plain.save_replay_buffer("replay")
-    deep = make(env, policy, **DEEP)
+    deep = make(env, policy, even_replay=True)
     deep.load_replay_buffer("replay")
     buffer = deep.replay_buffer
     np.testing.assert_equal(buffer.observations, plain.replay_buffer.observations)
     np.testing.assert_equal(buffer.next_observations, plain.replay_buffer.next_observations)
     assert len(buffer.pairs) == 9
-    assert buffer.observations_recur()
     deep.learn(100)
     buffer.end_episodes()
     counts = np.bincount(buffer.rows.ravel(), minlength=len(buffer.store.references))

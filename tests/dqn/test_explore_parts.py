@@ -7,6 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from sb3_lmc import ULMCDQN, EpsilonDQN
+from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.buffers.selectors import LONGEST_EPISODE, BestEpisodesSelector
 from sb3_lmc.dqn import Situation
 from sb3_lmc.dqn.explore.actor import NO_LIMIT, ExplorerActor
@@ -24,7 +25,7 @@ def marks_of(steps, bonus=0.0, reach=()):
     marks = EpisodicBonus(3)
     marks.reach = np.array(reach, int)
     starts, now, actions, then = zip(*steps, strict=True)
-    return marks.bonuses([0] * len(steps), starts, np.array(now), np.array(then), actions, bonus)
+    return marks.bonuses([0] * len(steps), starts, np.array(now), np.array(then), list(zip(actions)), bonus)
 
 
 def test_marks_by_hand():
@@ -174,7 +175,7 @@ def test_within_reach_is_what_a_rare_action_changes_locally():
     then[actions == 0, :2] = 1  # always works
     then[works & (actions == 1), 5:7], then[1, 9] = 1, 1  # seldom works, and once changes something else too
     then[works & (actions == 2), 10:] = rng.integers(1, 5, (10, 10))  # seldom works, and changes half of the view
-    assert within_reach(np.zeros_like(then), then, actions).tolist() == [5, 6]
+    assert within_reach(np.zeros_like(then), then, actions[:, None]).tolist() == [5, 6]
 
 
 def test_a_costly_success_is_among_the_best_episodes_and_doing_nothing_is_not():
@@ -236,7 +237,7 @@ class Fixed:
 def actor_of(intrinsic=(0, 0), unrepeated=0, **settings):
     """An actor on categorical observations, whose intrinsic values are the same everywhere."""
     settings = ExploreSettings(**settings)
-    explorer = Explorer(settings, Counter(settings, len(intrinsic), seed=0))
+    explorer = Explorer(settings, Counter(settings, ActionNumbers(spaces.Discrete(len(intrinsic))), seed=0))
     explorer.counter.categorical, explorer.counter.unrepeated = 1.0, unrepeated
     explorer.learner = lambda compiled: Fixed(intrinsic)
     return ExplorerActor(explorer)

@@ -161,15 +161,6 @@ def test_a_users_optimizer_that_has_lost_its_layer_is_named():
         model.learn(12)
 
 
-def test_the_bounded_step_leaves_frozen_layers():
-    model = make(preset="deep", n_chains=2, net_arch=[6], prior_rate=0.01)
-    first, second = (weight.clone() for weight in model.q_net.q_net.weights)
-    model.q_net.q_net.weights[0].requires_grad_(False)
-    model.q_net.q_net.biases[0].requires_grad_(False)
-    later = model.learn(20).q_net.q_net.weights
-    assert torch.equal(later[0], first) and not torch.equal(later[1], second)
-
-
 def test_a_swapped_optimizer_is_saved_with_its_groups_and_state():
     model = make()
     layers = model.q_net.q_net
@@ -355,18 +346,6 @@ def test_the_buffer_takes_and_gives_sb3s_shapes():
     assert ours.size() == 1
 
 
-def test_edited_rewards_reach_q_through_the_pair_statistics():
-    model = make(env=RandomEnv(spaces.Discrete(1)), preset="deep", gamma=0, buffer_size=120).learn(120)
-    model.train(50, 64)
-    before = model.q_values(0)
-    model.replay_buffer.rewards += 3
-    model.train(50, 64)
-    assert model.q_values(0) - before == pytest.approx(3, abs=0.3)
-    keys = model.learn(120).replay_buffer.pair_keys(np.arange(120))
-    pair = model.replay_buffer.pairs[keys[0]]
-    assert pair.mean_reward() == pytest.approx(model.replay_buffer.rewards[keys == keys[0]].mean(), abs=1e-5)
-
-
 def test_wrappers_outside_vec_normalize():
     with pytest.raises(InputError, match="`VecNormalize` outermost"):
         make(env=VecFrameStack(VecNormalize(make_vec_env("CartPole-v1")), 2)).learn(8)
@@ -383,13 +362,12 @@ def test_wrappers_outside_vec_normalize():
         ({"env": make_vec_env("CartPole-v1", 3), "target_update_interval": 2}, "greater than the target network"),
         ({"agent": ULMCDQN, "preset": "paper", "friction": 2100}, "times `friction`"),
         ({"priority_exponent": 0.5}, "ignores `priority_exponent`"),
-        ({"step_fraction": 0.5}, "ignores `step_fraction`"),
         ({"preset": "paper", "exploration_fraction": 0.5}, "ignores `exploration_fraction`"),
-        ({"prior_rate": 1e-6}, "ignores `prior_rate`"),
-        ({"preset": "deep", "n_chains": 1, "n_steps": 2}, "sums 6 rewards, and ignores `n_steps`"),
+        ({"prior_period": 5}, "ignores `prior_period`"),
+        ({"preset": "deep", "n_chains": 1, "n_steps": 2}, "because `n_steps` is 2"),
         ({"rescale": True, "prior_scale": 1}, "ignores `rescale`"),
-        ({"solve_cycles": True}, "ignores `solve_cycles`"),
-        ({"preset": "deep", "n_chains": 1, "eps": 0.1}, "ignores `eps`"),
+        ({"counted": True}, "because `input_code` is"),
+        ({"preset": "deep", "n_chains": 1, "eps": 0.1}, "ignores .*`eps`"),
         ({"net_arch": [3], "policy_kwargs": {"net_arch": [4]}}, "ignores `net_arch`"),
     ],
 )
@@ -470,7 +448,7 @@ def test_assignments_that_need_more_than_a_new_value():
     with pytest.raises(InputError, match="gamma"):
         model.train(1, 8)
     assert group(model.learn(40, reset_num_timesteps=False))["lr"] == 1e-5  # and the env saw no illegal action
-    model = make(preset="deep", n_chains=1, continuous_n_steps=0)
+    model = make(preset="deep", n_chains=1)
     model.n_steps, model.seed = 3, 7
     assert model.learn(12).replay_buffer.n_steps == 3
     assert model._generators.seed == 7

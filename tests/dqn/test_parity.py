@@ -24,7 +24,7 @@ ENVS = {
     "normalised": lambda: VecNormalize(DummyVecEnv([RandomEnv] * 2)),
 }
 TANH = {"policy_kwargs": {"activation_fn": torch.nn.Tanh}}
-BOUNDED = {"bounded_step": True, "n_chains": 3, "prior_scale": 1.5}
+CHAINS = {"n_chains": 3, "prior_scale": 1.5}
 OPTIONS = [
     (LMCDQN, "box", {}),
     (LMCDQN, "box", {"feel_good": 0.3, "double_q": True, "n_steps": 3}),
@@ -33,7 +33,7 @@ OPTIONS = [
     (LMCDQN, "box", {"net_arch": [7, 9, 5], "tau": 0.3, **TANH}),
     (LMCDQN, "box", {"inverse_temperature": 1e4}),
     (LMCDQN, "box", {"n_chains": 3, "feel_good": 0.3, "target_update_gradient_steps": 1}),
-    (LMCDQN, "box", {"n_chains": 2, "units_per_action": True, "dueling": True, "prior_scale": 1, "prior_rate": 1e-3}),
+    (LMCDQN, "box", {"n_chains": 2, "units_per_action": True, "dueling": True, "prior_scale": 1}),
     (LMCDQN, "masked", {"feel_good": 0.3, "dueling": True}),
     (LMCDQN, "masked", {"double_q": True, "n_steps": 2, "even_replay": True}),
     (LMCDQN, "one_hot", {"feel_good": 0.3}),
@@ -43,10 +43,10 @@ OPTIONS = [
     (LMCDQN, "dict", {"feel_good": 0.3, "n_steps": 2}),
     (LMCDQN, "normalised", {"feel_good": 0.3, "n_steps": 3}),
     (LMCDQN, "box", {"input_code": "tiles", "net_arch": [4]}),
-    (LMCDQN, "box", BOUNDED),
-    (LMCDQN, "masked", BOUNDED | {"feel_good": 0.3, "loss": "huber", "dueling": True, "units_per_action": True}),
-    (LMCDQN, "one_hot", BOUNDED | {"units_per_action": True, "input_code": "tiles", "net_arch": [12]}),
-    (LMCDQN, "dict", BOUNDED | {"input_code": "tiles", "net_arch": [16], "feel_good": 0.1}),
+    (LMCDQN, "box", CHAINS),
+    (LMCDQN, "masked", CHAINS | {"feel_good": 0.3, "loss": "huber", "dueling": True, "units_per_action": True}),
+    (LMCDQN, "one_hot", CHAINS | {"units_per_action": True, "input_code": "tiles", "net_arch": [12]}),
+    (LMCDQN, "dict", CHAINS | {"input_code": "tiles", "net_arch": [16], "feel_good": 0.1}),
     (ULMCDQN, "box", {"noise_on": "weights", "feel_good": 0.3}),
     (ULMCDQN, "box", {"noise_on": "momentum", "inverse_temperature": 1e4}),
     (EpsilonDQN, "box", {"loss": "huber", "max_grad_norm": 0.5}),
@@ -55,9 +55,6 @@ OPTIONS = [
     (BootstrappedDQN, "one_hot", {"n_heads": 3, "shared_torso": True, "dueling": True}),
     (NoisyDQN, "masked", {"double_q": True, "dueling": True}),
     (NoisyDQN, "one_hot", {"target_update_gradient_steps": 1}),
-    (LMCDQN, "one_hot", BOUNDED | {"pair_statistics": True, "step_fraction": 0.2, "feel_good": 0.1, "net_arch": []}),
-    (LMCDQN, "box", BOUNDED | {"pair_statistics": True, "step_fraction": 0.2, "continuous_n_steps": 3}),
-    (ULMCDQN, "discrete", {"pair_statistics": True, "n_chains": 2, "prior_scale": 1}),
     (LMCDQN, "box", {"layer_norm": True, "n_chains": 2, "net_arch": [19, 8], "max_grad_norm": 0.1}),
     (LMCDQN, "dict", {"input_code": "auto", "normalize_rewards": True, "best_share": 0.25}),
     (LMCDQN, "masked", {"advantage_learning": 0.5, "n_steps": 2}),
@@ -68,7 +65,7 @@ OPTIONS = [
 
 def make(algorithm, env, options, backend, **more):
     settings = {"preset": "paper", "net_arch": [12, 8], "target_update_gradient_steps": 7, "batch_size": 16}
-    if issubclass(algorithm, LMCDQN | ULMCDQN) and not options.get("bounded_step"):
+    if issubclass(algorithm, LMCDQN | ULMCDQN):
         settings |= {"learning_rate": 1e-3, "inverse_temperature": math.inf}
     policy = "MultiInputPolicy" if env == "dict" else "MlpPolicy"
     return algorithm(policy, ENVS[env](), seed=1, backend=backend, **grouped(settings | options | more))

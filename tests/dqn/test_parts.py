@@ -12,7 +12,7 @@ from sb3_lmc.buffers.pairs import PairIndex
 from sb3_lmc.buffers.selectors import EvenSelector, Selector
 from sb3_lmc.dqn import Actor, MlpPolicy, Situation
 from sb3_lmc.dqn.actors import SampleActor
-from sb3_lmc.dqn.learners import BoundedLearner, CompiledLearner, TorchLearner
+from sb3_lmc.dqn.learners import CompiledLearner, TorchLearner
 from sb3_lmc.dqn.learners.protocol import UpdateRule
 from sb3_lmc.optim import LMC
 
@@ -55,7 +55,7 @@ def test_a_sample_is_held_until_its_episode_ends_and_is_in_the_actors_state():
 def test_selectors_draw_evenly_over_slots_or_over_pairs():
     pairs, rng = PairIndex(), np.random.default_rng(0)
     for slot, key in enumerate([7, 7, 7, 9]):
-        pairs.add(key, slot, 0.0, 0)
+        pairs.add(key, slot)
     for selector, chances in ((Selector(), [1 / 4] * 4), (EvenSelector(pairs), [1 / 6] * 3 + [1 / 2])):
         assert np.bincount(selector.choose(rng, 4, (2, 10_000)).ravel()) / 20_000 == pytest.approx(chances, abs=0.01)
 
@@ -101,9 +101,10 @@ def test_each_chains_gradient_is_clipped_by_its_own_norm(kind):
     np.testing.assert_array_equal(first_chain(1), first_chain(1e4))
 
 
-@pytest.mark.parametrize("make", [BoundedLearner, lambda policy: CompiledLearner(policy, bounded=True)])
-def test_the_bounded_step_lands_on_a_single_target_and_a_learners_state_moves_to_another(make):
-    learner, twin = make(linear_policy(2)), make(linear_policy(2))
-    learner.update(one_batch(3, -1), RULE._replace(bounded=True))
+@pytest.mark.parametrize("make", [TorchLearner, CompiledLearner])
+def test_a_learners_state_moves_to_another(make):
+    learner, twin, point = make(linear_policy(2)), make(linear_policy(2)), np.float32([[2, 2]])
+    learner.update(one_batch(3, -1), RULE)
+    assert not np.array_equal(twin.values(point), learner.values(point))
     twin.load_state_dict(learner.state_dict())
-    assert twin.values(np.float32([[2, 2]]))[0] == pytest.approx(np.array([[3, 0], [-1, 0]]), abs=1e-5)
+    np.testing.assert_array_equal(twin.values(point), learner.values(point))

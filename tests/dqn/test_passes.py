@@ -17,7 +17,7 @@ from tests.dqn.envs import RandomEnv
 
 IMAGE = spaces.Box(0, 255, (2, 36, 36), np.uint8)
 SMALL = {"buffer_size": 100, "learning_starts": 8, "batch_size": 8, "train_freq": 4, "gradient_steps": 1, "seed": 0}
-RULE = UpdateRule(0.5, False, False, np.inf, False, False, 0, 1.0, 0)
+RULE = UpdateRule(feel_good=0.5)
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +63,7 @@ def test_one_pass_over_distinct_first_observations_gives_sb3s_gradient(in_dict, 
     actions, targets, shares = torch.arange(6) % 3, torch.randn(1, 6), torch.rand(6)
     masks = torch.eye(3, dtype=torch.bool)[[0, 1, 2, 0, 1, 2]].logical_not()
     passes.clear()
-    loss, first = td_loss(ours, Minibatch(current, actions, targets, firsts, masks, None, None, None, shares), RULE)
+    loss, first = td_loss(ours, Minibatch(current, actions, targets, firsts, masks, None, None, shares), RULE)
     assert passes == [(6 + 3 + in_dict, torch.float32)]
     expected = (theirs(current)[range(6), actions] - targets).square().mean()
     expected = expected - (theirs(firsts).masked_fill(~masks, -torch.inf).amax(1) * shares).mean()

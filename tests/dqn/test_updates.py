@@ -94,45 +94,6 @@ def test_epsilon_dqn_makes_the_updates_of_sb3(backend):
     np.testing.assert_allclose(ours.policy.parameters_to_vector(), theirs.policy.parameters_to_vector(), atol=1e-5)
 
 
-@pytest.mark.parametrize("settings", [{"input_code": "tiles"}, {"dueling": True, "net_arch": [8, 8]}])
-def test_the_bounded_step_follows_its_formula(backend, settings):
-    settings = {
-        "input_code": "none",
-        "net_arch": [6],
-        "n_chains": 2,
-        "deep_kwargs": {"prior_rate": 0, "continuous_n_steps": 0},
-    } | settings
-    model = LMCDQN("MlpPolicy", RandomEnv(), preset="deep", learning_starts=99, seed=0, backend=backend, **settings)
-    buffer = model.learn(6).replay_buffer
-    buffer.rng = np.random.default_rng(0)
-    batch = buffer.sample(10)
-    values = model.q_net(batch.observations, members=True)[:, range(10), batch.actions.flatten()]
-    targets = batch.rewards.T + batch.discounts.T * model.q_net(batch.next_observations, members=True).amax(2)
-    parameters = list(model.q_net.parameters())
-
-    def flat(tensors):
-        return torch.cat([tensor.flatten() for tensor in tensors])
-
-    rates = flat([torch.full_like(p, 0.01 if index else 1.0) for index, p in enumerate(parameters)])
-    jacobian = torch.stack([flat(torch.autograd.grad(q, parameters, retain_graph=True)) for q in values.flatten()])
-    bound = (jacobian.abs() @ rates) @ jacobian.abs()
-    step = (rates * ((values - targets).flatten() @ jacobian) / bound).nan_to_num()
-    expected = flat(parameters) - model.deep_kwargs["step_fraction"] * step
-    buffer.rng = np.random.default_rng(0)
-    model.train(1, 10)
-    torch.testing.assert_close(flat(parameters), expected, atol=1e-4, rtol=1e-4)
-
-
-def test_the_prior_step_keeps_unvisited_weights_at_the_prior(backend):
-    env = RandomEnv(spaces.Box(0, 1, (5,)), one_hot=True)
-    settings = {"prior_scale": 1.5, "deep_kwargs": {"prior_rate": 0.01, "solve_cycles": False}}
-    model = LMCDQN("MlpPolicy", env, preset="deep", seed=0, backend=backend, **settings)
-    unvisited = model.q_net.q_net.weights[0][100:200].detach().clone()
-    later = model.learn(100).q_net.q_net.weights[0][100:200].detach()
-    assert later.std() == pytest.approx(1.5, rel=0.03)
-    assert (later * unvisited).mean() / 1.5**2 == pytest.approx(0.99**50, abs=0.04)
-
-
 def test_heads_skip_the_transitions_that_are_masked_from_them(backend):
     settings = {"n_heads": 8, "mask_probability": 0.5, "buffer_size": 1, "learning_starts": 99, "net_arch": [4]}
     model = BootstrappedDQN("MlpPolicy", RandomEnv(), seed=0, backend=backend, **settings).learn(16)

@@ -17,6 +17,8 @@ from sb3_lmc.zoo.algorithms import OURS, algorithm_class
 STAND_INS = {"default": "sb3_lmc/RiverSwim3-v0", "atari": "ALE/Pong-v5"}
 if importlib.util.find_spec("Box2D") is None:
     STAND_INS["LunarLander-v3"] = "Acrobot-v1"
+ENTRIES = [name for algo in OURS for name in configs.packaged_config(algo)]
+STAND_INS |= {name: "Pendulum-v1" for name in ENTRIES if name.startswith(("dm_control/", "HalfCheetah"))}
 
 
 @pytest.mark.parametrize("algo", OURS)

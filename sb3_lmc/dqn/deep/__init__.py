@@ -1,1 +1,1 @@
-"""The deep preset: an ensemble of draws from a wide prior, and the parts that keep its optimism alive."""
+"""The deep preset: Langevin noise that explores, on the posterior of a linear Q."""

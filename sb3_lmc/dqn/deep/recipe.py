@@ -1,75 +1,67 @@
 """Chooses the deep preset's parts from its settings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from sb3_lmc.common.checks import InputError
-from sb3_lmc.dqn.configuration import Configuration, fields_of
-from sb3_lmc.dqn.deep.pair_targets import PairTargets
-from sb3_lmc.dqn.deep.prior_step import PriorStep
+from sb3_lmc.dqn.configuration import Configuration
+from sb3_lmc.dqn.deep.posterior import Posterior
 from sb3_lmc.dqn.deep.settings import DeepSettings
-from sb3_lmc.dqn.deep.value_iteration import SolvedTargets
 from sb3_lmc.dqn.parts import Part
-from sb3_lmc.dqn.settings import MomentumSettings, SamplerSettings, Unused
+from sb3_lmc.dqn.policy_factory import PolicyFactory
+from sb3_lmc.dqn.settings import Unused
 
-_TURN_OFF = 'Set `deep_kwargs={"bounded_step": False}`'
+# These ask for more than a table of one-step values.
+_BEYOND_A_TABLE = ("dueling", "normalize_rewards", "advantage_learning", "explore_share", "average_over")
+_OF_MINIBATCHES = (
+    *("batch_size", "tau", "target_update_interval", "target_update_gradient_steps", "double_q", "loss"),
+    *("max_grad_norm", "even_replay", "best_share", "prioritized_replay", "resample", "layer_norm"),
+    *("bias_factor", "betas", "eps", "weight_decay", "noise_on"),
+)
 
 
-def _is_table(settings: Configuration) -> bool:
-    """Whether the network can take any value at each pair, in the env's units, and a step takes it there."""
-    common, own = settings.common, settings[DeepSettings]
-    is_linear = common.input_code == "tiles" and common.net_arch == [] and not common.normalize_rewards
+def obstacle(settings: Configuration) -> str | None:
+    """The setting, if there is one, with which Q is no linear function whose posterior the counts give."""
+    common = settings.common
+    found = {
+        "input_code": common.input_code != "tiles",
+        "net_arch": common.net_arch != [],
+        "n_steps": common.n_steps > 1,
+        "action_heads": common.action_heads != "joint",
+        "prior_scale": not settings[DeepSettings].prior_scale,
+        "lr_scale": settings.values["lr_scale"] != "curvature",
+    }
+    return next((name for name in (*found, *_BEYOND_A_TABLE) if found.get(name, settings.flat[name])), None)
+
+
+def why_not_counted(settings: Configuration, foreign: str | None) -> str:
+    """The warning for an agent that was to sample from counts, and can't."""
+    name = obstacle(settings)
+    cause = f"`{name}` is {settings.flat[name]!r}" if name else foreign
     return (
-        is_linear
-        and own.pair_statistics
-        and own.bounded_step
-        and common.n_steps == 1
-        and common.action_heads == "joint"
+        f"The deep preset can't sample a linear Q's posterior, because {cause}. It trains on minibatches instead, "
+        'which explores far less. Use "MlpPolicy" with the preset as it is, or `preset="explore"`.'
     )
-
-
-def check(settings: Configuration, policy_kwargs: Mapping[str, Any], has_own_loss: bool) -> None:
-    """Refuse what the bounded step can't work with."""
-    if not settings[DeepSettings].bounded_step:
-        return
-    if "optimizer_class" in policy_kwargs or has_own_loss:
-        raise InputError(f"The bounded step uses no optimizer or loss of yours. {_TURN_OFF}.")
-    if policy_kwargs.get("activation_fn", torch.nn.ReLU) is not torch.nn.ReLU:
-        raise InputError(
-            f"The bounded step needs ReLU: where a unit saturates, its step grows without limit. {_TURN_OFF}, or leave "
-            "out `activation_fn`."
-        )
-    if settings.common.layer_norm or settings.common.input_code == "auto":
-        raise InputError('The bounded step takes neither `layer_norm` nor `input_code="auto"`. Turn one side off.')
 
 
 def unused(settings: Configuration) -> Iterator[Unused]:
     """The settings that have no effect beside the others."""
-    own = settings[DeepSettings]
-    if own.solve_cycles and not _is_table(settings):
-        cause = "Only a table with joint heads, pair statistics, the bounded step and one-step rewards is solved"
-        yield Unused(("solve_cycles",), cause, 'Use `preset="deep"` as it is')
-    if not own.prior_scale:
-        yield Unused(("prior_rate",), "The weights have no prior", "Raise `prior_scale`")
-    if not own.pair_statistics:
-        yield Unused(("continuous_n_steps",), "Nothing tells when observations recur", "Turn `pair_statistics` on")
-    elif own.continuous_n_steps and settings.common.n_steps > 1:
-        cause = f"While observations don't recur, the agent sums {own.continuous_n_steps} rewards"
-        yield Unused(("n_steps",), cause, 'Set `deep_kwargs={"continuous_n_steps": 0}`')
-    if own.bounded_step:
-        names = ("learning_rate", *fields_of(SamplerSettings, MomentumSettings), "max_grad_norm")
-        yield Unused(names, "The bounded step replaces the sampler", f"{_TURN_OFF} to use the sampler")
+    if settings[DeepSettings].counted and not obstacle(settings):
+        cause = "The deep preset takes exact gradients from its counts"
+        yield Unused(_OF_MINIBATCHES, cause, 'Leave that out, or use `preset="explore"`')
     else:
-        yield Unused(("step_fraction",), "The sampler takes whole steps", "Turn `bounded_step` on")
+        yield Unused(
+            ("prior_period", "work", "feel_good_on"),
+            "No posterior is sampled from counts",
+            'Use `preset="deep"` as it is',
+        )
 
 
-def parts(settings: Configuration, seed: int) -> dict[str, Part]:
-    """The batch transforms and hooks that these settings ask for, by name."""
-    own, found = settings[DeepSettings], dict[str, Part]()
-    if own.pair_statistics or own.bounded_step:
-        found["pairs"] = (SolvedTargets if own.solve_cycles and _is_table(settings) else PairTargets)(own, seed)
-    if own.prior_scale:
-        found["prior"] = PriorStep(own.prior_rate, settings.common.batch_size, seed, found.get("pairs"))
-    return found
+def parts(
+    settings: Configuration, seed: int, factory: PolicyFactory, earlier: Any, foreign: str | None
+) -> dict[str, Part]:
+    """The posterior, if these settings ask for it and allow it. One that the agent has already keeps its counts."""
+    if not settings[DeepSettings].counted or obstacle(settings) or foreign:
+        return {}
+    posterior = earlier or Posterior(settings, seed, factory.policy.q_net)
+    posterior.configure(settings, seed)
+    return {"posterior": posterior}

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -16,36 +16,28 @@ from sb3_lmc.dqn.settings import ChainSettings, PartSettings, setting
 class DeepKwargs(PartSettings):
     """The keys of `deep_kwargs`."""
 
+    counted: bool = setting(
+        False,
+        None,
+        "Count the transitions, and sample the posterior of a linear Q by its exact gradient, in place of minibatches.",
+    )
+    prior_period: int = setting(
+        32,
+        Field(ge=1),
+        "The steps of the envs between Langevin steps on the weights that no data bear on. Values take time to follow.",
+    )
+    work: int = setting(
+        2**14,
+        Field(ge=1),
+        "The most (state, action) pairs that a chain's steps read in a round. Large problems get fewer steps.",
+    )
+    feel_good_on: Literal["first", "all"] = setting(
+        "first",
+        None,
+        'What the Feel-Good term raises: "first", the best action of each episode\'s first state, as published; or '
+        '"all", every action of every state.',
+    )
     units_per_action: bool = setting(False, None, "Split each hidden layer among the actions.")
-    prior_rate: float = setting(
-        0.0,
-        Field(ge=0, le=0.01),
-        "The rate of a Langevin step on the prior alone, which keeps unvisited weights random.",
-    )
-    bounded_step: bool = setting(
-        False,
-        None,
-        "Take a step bounded by curvature, in place of the sampler's. It has no step size, momentum or noise, and "
-        "leaves a features extractor as it was drawn.",
-    )
-    step_fraction: float = setting(1.0, Field(gt=0, le=1), "The share of that step that is taken.")
-    pair_statistics: bool = setting(
-        False,
-        None,
-        "While observations recur, learn from each (observation, action) pair's record: take a full step if it has "
-        "one successor, use its mean reward, and keep the chains in doubt about that mean.",
-    )
-    solve_cycles: bool = setting(
-        False,
-        None,
-        "Where replay shows cycles, a short time limit or large rewards, also fit the network to the exact solution of "
-        "the transitions that it has counted. It needs the deep preset's statistics, step and tiles.",
-    )
-    continuous_n_steps: int = setting(
-        0,
-        Field(ge=0, le=1000),
-        "If positive, it replaces `n_steps` while observations don't recur. It needs `pair_statistics`.",
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,34 +54,29 @@ class DeepSettings(DeepKwargs, ChainSettings):
     """All that the deep preset's parts read."""
 
 
+LMC: Values = {"learning_rate": 1.0, "inverse_temperature": 1.0, "lr_scale": "curvature"}
+# Values that feed each other in a cycle swing ever wider unless η (1 + μ) ≤ 1 - μ, and this momentum μ is 0.1.
+ULMC: Values = LMC | {"learning_rate": 0.8, "friction": 900.0}
+
+
 def deep(task: Task) -> Values:
-    """The deep preset's values."""
-    has_tiles, has_pairs = task.extractor == "none", task.replay == "own"
+    """The deep preset's values, but for the sampler's."""
+    has_tiles = task.extractor == "none"
+    actions = min(math.prod(level_counts(task.action_space, LEVELS)), MAX_COMBINATIONS)
     changes = {
         "learning_starts": 0,
         "batch_size": 64,
-        "train_freq": 4,
-        "gradient_steps": 2,
+        "train_freq": 8,
+        "gradient_steps": 128 if has_tiles and task.replay == "own" else 4,
         "n_steps": 1,
         "target_update_gradient_steps": 1,
         "random_warmup": False,
         "double_q": False,
-        "even_replay": True,
         "input_code": "tiles" if has_tiles else "none",
-        "net_arch": []
-        if has_tiles
-        else [32 * min(math.prod(level_counts(task.action_space, LEVELS)), MAX_COMBINATIONS)],
+        "net_arch": [] if has_tiles else [32 * actions],
         "action_heads": "joint",
-        "n_chains": 16,
+        "n_chains": 2,
         "prior_scale": 4.0,
-        "deep_kwargs": {
-            "units_per_action": True,
-            "prior_rate": 1e-6,
-            "bounded_step": True,
-            "step_fraction": 0.1,
-            "pair_statistics": has_pairs,
-            "solve_cycles": not task.edits_batches,  # The solution would undo what edited batches teach.
-            "continuous_n_steps": 6 if has_pairs else 0,
-        },
+        "deep_kwargs": {"counted": True, "units_per_action": True},
     }
     return replaced(without_epsilon(task), changes)

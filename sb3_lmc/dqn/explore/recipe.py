@@ -34,8 +34,6 @@ def unused(settings: Configuration) -> Iterator[Unused]:
         yield Unused(names, "No episode is the explorer's", 'Use `preset="explore"`, or raise `explore_share`')
     if own.imitation_margin and not settings.common.best_share:
         yield Unused(("imitation_margin",), "The agent keeps no best episodes", "Raise `best_share`")
-    if settings.flat.get("bounded_step"):
-        yield Unused(("imitation_margin",), "The agent takes the bounded step", "Turn `bounded_step` off")
     if own.explore_share == 1:
         yield Unused(("step_back",), "The explorer plays every episode", "Lower `explore_share`")
     if own.is_on() and settings.common.resample == "episode":

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.configuration import Values, replaced
-from sb3_lmc.dqn.presets import Task, without_epsilon
+from sb3_lmc.dqn.presets import FACTORED, Task, every, without_epsilon
 from sb3_lmc.dqn.settings import SHARE, SIZE, PartSettings, setting
 from sb3_lmc.exploration import MEASURES, Novelty
 
@@ -123,20 +123,17 @@ HEURISTICS: Values = {
 # The drift is nearly all Adam's, and each update adds noise of variance 1e-7.
 LMC: Values = {"inverse_temperature": 10.0, "bias_factor": 1000.0, "betas": (0.9, 0.99), "eps": 1e-7}
 ULMC: Values = LMC | {"friction": 500.0}
-_STEPS_AN_UPDATE = 16
 
 
 def explore(task: Task) -> Values:
     """The explore preset's values, but for the sampler's."""
     is_flat = task.extractor == "none"
-    # Updates made together share the cost of drawing from replay, which is as much as a compiled update's.
-    train_freq = max(round((4 if is_flat else 1) * _STEPS_AN_UPDATE / task.n_envs), 1)
     changes = {
         "learning_rate": 5e-4,
         "buffer_size": 300_000,
         "batch_size": 128 if is_flat else 32,  # A features extractor learns more in a second from small batches.
-        "train_freq": train_freq,
-        "gradient_steps": max(round(train_freq * task.n_envs / _STEPS_AN_UPDATE), 1),
+        # Updates made together share the cost of drawing from replay, which is as much as a compiled update's.
+        **every(16, 64 if is_flat else 16, task),
         "input_code": {"none": "auto", "cnn": "centred", "other": "none"}[task.extractor],
         "n_steps": 5,
         "target_update_gradient_steps": 100,
@@ -152,4 +149,9 @@ def explore(task: Task) -> Values:
         "explore_share": 0.5,
         "explorer_kwargs": dict(HEURISTICS),
     }
+    if task.is_control():  # Fine control takes more updates, and a target that keeps up with them.
+        changes |= every(4, 32, task) | {"n_steps": 3, "target_update_gradient_steps": 1, "tau": 0.02}
+        changes |= {"exploration_initial_eps": 0.1, "exploration_final_eps": 0.1}
+    if task.is_factored():  # A good episode still has bad choices in most steps, so none is imitated.
+        changes |= FACTORED | {"explorer_kwargs": HEURISTICS | {"imitation_margin": 0.0}}
     return replaced(without_epsilon(task), changes)

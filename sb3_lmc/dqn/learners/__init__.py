@@ -2,7 +2,6 @@
 
 from sb3_lmc.dqn.learners.compiled.learner import CompiledLearner
 from sb3_lmc.dqn.learners.protocol import Learner, UpdateRule
-from sb3_lmc.dqn.learners.torch.bounded import BoundedLearner
 from sb3_lmc.dqn.learners.torch.learner import TorchLearner
 
-__all__ = ["BoundedLearner", "CompiledLearner", "Learner", "TorchLearner", "UpdateRule"]
+__all__ = ["CompiledLearner", "Learner", "TorchLearner", "UpdateRule"]

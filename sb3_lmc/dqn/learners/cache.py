@@ -7,7 +7,7 @@ from torch import nn
 
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.common.memory import require_memory
-from sb3_lmc.dqn.learners import BoundedLearner, CompiledLearner, Learner, TorchLearner
+from sb3_lmc.dqn.learners import CompiledLearner, Learner, TorchLearner
 from sb3_lmc.dqn.learners.compiled.support import obstacle
 from sb3_lmc.dqn.learners.torch.learner import Loss
 from sb3_lmc.networks.edits import Watch, overridden
@@ -15,7 +15,7 @@ from sb3_lmc.networks.ensemble import EnsembleMLP
 from sb3_lmc.networks.q_network import SMALLER, head_of
 
 # The options of an optimizer that the kernels don't read.
-_UNREAD = ("amsgrad", "maximize", "prior_rate")
+_UNREAD = ("amsgrad", "maximize", "prior_rate", "precondition_noise")
 _TRUSTED_STEPS = 128
 
 
@@ -30,8 +30,6 @@ class Needs(NamedTuple):
 
     backend: str
     batch_size: int
-    bounded: bool
-    """Whether to take the bounded step."""
     compute_loss: Loss | None
     """A user's loss in place of ours."""
     foreign: str | None
@@ -88,15 +86,13 @@ class LearnerCache:
     def choose(self, verbose: bool) -> None:
         """Make the learner for the policy as it now is. With `verbose`, print the choice if it is a new one."""
         policy, needs, reason = self.policy, self.needs, self.check()
-        if needs.bounded and not isinstance(getattr(policy.q_net, "q_net", None), EnsembleMLP):
-            raise InputError("The bounded step needs the agent's own Q network. Turn `bounded_step` off.")
         if verbose and (self._watches is None or self.compiled != (reason is None)):
             print("Using the compiled learner" if reason is None else f"Using the torch learner, because {reason}")
         self.compiled, self.members, self._trusted_until = reason is None, head_of(policy.q_net).members, (0, 0)
         if self.compiled:
-            self.learner = CompiledLearner(policy, needs.bounded)
+            self.learner = CompiledLearner(policy)
         else:
-            self.learner = (BoundedLearner if needs.bounded else TorchLearner)(policy, needs.compute_loss)
+            self.learner = TorchLearner(policy, needs.compute_loss)
         self.policy_acts = bool(overridden(policy, "obs_to_tensor") or chooses_actions(policy))
         optimizer, group = policy.optimizer, policy.optimizer.param_groups[0]
         states = list(optimizer.state.values())

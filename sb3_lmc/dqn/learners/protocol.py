@@ -7,9 +7,6 @@ import numpy as np
 
 from sb3_lmc.buffers.batches import Batches
 
-# The bounded step's rate for later layers and for biases. First-layer weights have rate 1.
-SLOW_RATE = 0.01
-
 
 class UpdateRule(NamedTuple):
     """The loss, the clipping and the target's movement. The defaults are a squared TD error and a fixed target."""
@@ -18,8 +15,6 @@ class UpdateRule(NamedTuple):
     huber: bool = False
     double_q: bool = False
     max_grad_norm: float = math.inf
-    bounded: bool = False
-    """Take the step bounded by curvature, in place of the optimizer's."""
     own_targets: bool = False
     """Bootstrap from the current weights, and leave the target network alone."""
     sync_period: int = 0
@@ -38,6 +33,9 @@ class Learner(Protocol):
 
         A snapshot must stay as it is once it has been given here, since a GPU keeps its copy.
         """
+
+    def codes(self, observations: Any) -> tuple[np.ndarray, np.ndarray]:
+        """For a network with a tile code, the (batch, K) positions and values of its nonzero inputs."""
 
     def snapshot(self) -> np.ndarray:
         """A copy of the trainable weights, flat."""

@@ -45,7 +45,7 @@ from sb3_lmc.dqn.configuration import (
     replaced,
 )
 from sb3_lmc.dqn.generators import Generators
-from sb3_lmc.dqn.learners import Learner, UpdateRule
+from sb3_lmc.dqn.learners import Learner, TorchLearner, UpdateRule
 from sb3_lmc.dqn.learners.cache import LearnerCache, Needs, check_training_memory, chooses_actions
 from sb3_lmc.dqn.learners.torch.learner import move_target, running_statistics
 from sb3_lmc.dqn.learners.torch.losses import Minibatch, td_loss
@@ -61,13 +61,12 @@ from sb3_lmc.dqn.shell.migrations import migrate
 from sb3_lmc.dqn.shell.planning import relabelled
 from sb3_lmc.dqn.shell.player import Player
 from sb3_lmc.dqn.shell.single_env import SingleEnv, copied, quickest_step
-from sb3_lmc.dqn.survey import Survey
 from sb3_lmc.dqn.trainer import PROBE_SIZE, Round, Trainer
 from sb3_lmc.dqn.watchdog import WarnOnce, Watchdog
-from sb3_lmc.episodic.vector_envs import as_vec_env, has_attr, try_seed
-from sb3_lmc.networks.action_head import narrowed
+from sb3_lmc.envs.vector import as_vec_env, has_attr, try_seed
+from sb3_lmc.networks.action_head import choice_values, narrowed
 from sb3_lmc.networks.edits import Watch, overridden
-from sb3_lmc.networks.q_network import Head, as_learned, head_of, member_values, trainable
+from sb3_lmc.networks.q_network import Head, as_arrays, as_learned, head_of, member_values, trainable
 from sb3_lmc.optim import Sampler
 from sb3_lmc.optim.tensors import derive_key
 from sb3_lmc.persistence.evaluations import resume_evaluations
@@ -256,7 +255,7 @@ class BaseDQN(DQN):
         if values.get("use_action_masks") is None and self.env is not None:
             values["use_action_masks"] = has_attr(self.env, "action_masks")
         settings = Configuration(self.recipe.kinds, values)
-        self.recipe.check(settings, self.policy_kwargs, bool(overridden(self, "compute_loss")))
+        self.recipe.check(settings)
         return settings
 
     def _hold(self, settings: Configuration) -> None:
@@ -333,8 +332,8 @@ class BaseDQN(DQN):
         self._trainer, self._watchdog = Trainer(self._source, self._cache, self._n_updates), Watchdog()
         self._build_parts()
         self._player = Player(self.make_actor(), self.action_space, numbering)
-        if isinstance(survey := self._trainer.parts.get("survey"), Survey) and not loading:
-            survey.watch(self.q_net)
+        for part in () if loading else self._trainer.parts.values():
+            part.watch(self.q_net)
         self._adopted = {name: attributes[name] for name in _OBJECTS}
         self._adopt_edits()
         self._cache.check()
@@ -369,7 +368,10 @@ class BaseDQN(DQN):
         policy.to(self.device).set_training_mode(False)
 
     def _build_parts(self) -> None:
-        parts = self.recipe.parts(self._settings, self._generators.noise_seed, self._factory, self._trainer.parts)
+        has_own_loss = overridden(self, "compute_loss")
+        foreign = "the agent overrides `compute_loss`" if has_own_loss else self._foreign(subclass_will_do=True)
+        seed = self._generators.noise_seed
+        parts = self.recipe.parts(self._settings, seed, self._factory, self._trainer.parts, foreign)
         self._trainer.configure(self._settings, self._generators, parts)
 
     def _set_epsilon(self) -> None:
@@ -425,7 +427,7 @@ class BaseDQN(DQN):
                 self._source.take_over(buffer, self._generators.replay)
                 for part in parts:
                     part.use_buffer(buffer)
-            self._source.configure(settings.common, self.env, any(part.needs_pairs() for part in parts))
+            self._source.configure(settings.common, self.env)
         self._optimizer.write(optimizer, settings, self._current_progress_remaining)
         self._optimizer.set_rate(optimizer, self.lr_schedule(max(self._current_progress_remaining, 0)))
         set_precision(self.policy, settings.common.precision, self.device)
@@ -497,11 +499,11 @@ class BaseDQN(DQN):
             self.set_random_seed(self.seed)
         if "use_action_masks" in changed and self._last_obs is not None:
             self._player.read_masks(self.env, bool(self._settings.common.use_action_masks))
-        had_no_target, had_explorer = self._trainer.has_no_target, "explorer" in self._trainer.parts
+        had_no_target, had = self._trainer.has_no_target, set(self._trainer.parts)
         self._build_parts()
         if had_no_target and not self._trainer.has_no_target:
             move_target(self.q_net, self.q_net_target, 1.0)
-        if "resample" in changed or had_explorer != ("explorer" in self._trainer.parts):
+        if "resample" in changed or (had ^ self._trainer.parts.keys()) & {"explorer", "posterior"}:
             self._player.actor = self.make_actor()
         self._optimizer.write(self.policy.optimizer, settings, self._current_progress_remaining)
 
@@ -514,16 +516,18 @@ class BaseDQN(DQN):
         follow_network(self.policy, self.policy.optimizer is self._optimizer.own)
         return "torch" if self._cache.obstacle() else "numba"
 
-    def _needs(self) -> Needs:
-        settings, foreign = self._settings.common, None
+    def _foreign(self, subclass_will_do: bool = False) -> str | None:
+        """In words, an optimizer or a replay buffer of the user's."""
         if self._optimizer.is_named:
-            foreign = f"the optimizer, {type(self.policy.optimizer).__name__}, is not the agent's own"
-        elif type(buffer := vars(self).get("replay_buffer")) is not EpisodeReplayBuffer:
-            foreign = f"the replay buffer, {type(buffer).__name__}, is not the agent's own"
-        loss = self.compute_loss if overridden(self, "compute_loss") else None
-        return Needs(
-            settings.backend, settings.batch_size, self.recipe.takes_bounded_step(self._settings), loss, foreign
-        )
+            return f"the optimizer, {type(self.policy.optimizer).__name__}, is not the agent's own"
+        buffer = vars(self).get("replay_buffer")
+        if type(buffer) is EpisodeReplayBuffer or (subclass_will_do and kind_of(buffer) == "own"):
+            return None
+        return f"the replay buffer, {type(buffer).__name__}, is not the agent's own"
+
+    def _needs(self) -> Needs:
+        settings, loss = self._settings.common, self.compute_loss if overridden(self, "compute_loss") else None
+        return Needs(settings.backend, settings.batch_size, loss, self._foreign())
 
     @uninterrupted
     def _choose_learner(self) -> None:
@@ -531,8 +535,8 @@ class BaseDQN(DQN):
         policy, actor, head = self.policy, self._player.actor, head_of(self.q_net)
         follow_network(policy, policy.optimizer is self._optimizer.own)
         self._cache.choose(self.verbose >= 1)
-        if self._cache.needs.bounded and policy.optimizer is not self._optimizer.own:
-            self._warn("The bounded step ignores the optimizer that you gave the policy. Turn `bounded_step` off.")
+        if self._trainer.posterior is not None and policy.optimizer is not self._optimizer.own:
+            self._warn("The deep preset has a sampler of its own, and ignores the optimizer that you gave the policy.")
         samples = head.members > 1 or head.sigma is not None or self._settings.common.resample == "episode"
         if (method := chooses_actions(policy)) and (samples or overridden(self, "make_actor")):
             self._warn(
@@ -615,7 +619,7 @@ class BaseDQN(DQN):
         self._adopt_edits(afresh=True)
         settings = self._settings.common
         env_checks.check_scaling(self._vec_normalize_env, settings, "explorer" in self._trainer.parts)
-        copies = 1 + 3 * (not self.policy.optimizer.state and not self.recipe.takes_bounded_step(self._settings))
+        copies = 1 + 3 * (not self.policy.optimizer.state)
         copies += self.n_envs * (settings.resample == "episode")
         check_training_memory(self.q_net, settings.batch_size, self._source.entries, copies)
         self._choose_learner()
@@ -903,23 +907,47 @@ class BaseDQN(DQN):
         :param action_masks: The legal actions. Advantage learning measures each value from the best of them.
         """
         self._follow_edits()
+        if (posterior := self._trainer.posterior) is not None and posterior.counts.states:
+            return posterior.q(self._batch_of(observation), TorchLearner(self.policy)).swapaxes(0, 1).astype(np.float32)
+        return self._network_values(observation, action_masks)
+
+    def q_draws(self, observation: Any, n_draws: int = 100) -> np.ndarray:
+        """Draws of Q from the deep preset's posterior, as (draws, batch, actions). The agent is left as it is.
+
+        :param observation: One observation, or a batch.
+        :param n_draws: How many to make.
+        """
+        self._follow_edits()
+        if (posterior := self._trainer.posterior) is None:
+            raise InputError('Only `preset="deep"` samples a posterior. For an ensemble, use `member_q_values`.')
+        count, rate = integer("n_draws", n_draws, at_least=1), self.lr_schedule(1.0)
+        return posterior.draws(self._batch_of(observation), TorchLearner(self.policy), count, rate)
+
+    def _batch_of(self, observation: Any) -> Any:
+        return as_arrays(self.policy.obs_to_tensor(observation)[0])
+
+    def _network_values(self, observation: Any, action_masks: np.ndarray | None) -> np.ndarray:
         self.policy.set_training_mode(False)
         with torch.no_grad(), as_learned(self.q_net):
             values = member_values(self.q_net, self.policy.obs_to_tensor(observation)[0]).cpu()
         masks = None
         if action_masks is not None:
             masks = torch.as_tensor(checked_masks(action_masks, values.shape[1], self._player.numbering))
-        return narrowed(values, getattr(self.q_net, "advantage", 0.0), masks, self._player.numbering.groups).numpy()
+        groups = self._player.numbering.groups
+        values = narrowed(values, getattr(self.q_net, "advantage", 0.0), masks, groups)
+        return choice_values(values, masks, groups).numpy()
 
     def q_values(self, observation: Any, action_masks: np.ndarray | None = None) -> np.ndarray:
-        """The mean over members, as (batch, actions), in the env's units. One observation counts as a batch of one.
+        """The deployed policy's values, as (batch, actions), in the env's units. One observation is a batch of one.
 
-        Factored heads give a value for each choice of each dimension, side by side. An action's is the mean of its own.
+        They are the mean over members, or the deep preset's noise-free Q.
+        Factored heads give each dimension's choices side by side, each with the value of the best action that has it.
 
         :param observation: One observation, or a batch.
         :param action_masks: The legal actions. Advantage learning measures each value from the best of them.
         """
-        return self.member_q_values(observation, action_masks).mean(0)
+        self._follow_edits()
+        return self._network_values(observation, action_masks).mean(0)
 
     def export(
         self,

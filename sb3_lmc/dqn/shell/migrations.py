@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from sb3_lmc.dqn.configuration import PERIODS, fields_of
-from sb3_lmc.dqn.deep.settings import DeepKwargs
+from sb3_lmc.dqn.deep import settings as deep
 from sb3_lmc.dqn.explore.settings import ExplorerKwargs
 from sb3_lmc.dqn.policies import with_flat_codes
 from sb3_lmc.mdp import encodings
@@ -29,12 +29,11 @@ sys.modules["sb3_lmc.dqn.towers"] = SimpleNamespace(Towers=EnsembleMLP)  # type:
 
 
 def _from_format_1(data: dict[str, Any]) -> None:
-    """The state of the actor and of the prior step lay among the model's own attributes."""
+    """The state of the actor lay among the model's own attributes."""
     held = [one and {key: part for key, part in one.items() if part is not None} for one in data.pop("_held", [])]
-    prior = {name: data.pop(f"_prior_{name}", 0) for name in ("due", "waited", "counter")}
-    data["part_states"] = SimpleNamespace(
-        actor={"memories": held}, stages={"prior": prior}, optimizer=None, layers=None
-    )
+    for name in ("due", "waited", "counter"):
+        data.pop(f"_prior_{name}", None)
+    data["part_states"] = SimpleNamespace(actor={"memories": held}, stages={}, optimizer=None, layers=None)
     if "generator_states" in data:
         data["generator_states"]["noise_seed"] = data.pop("_noise_seed")
     for derived in ("_first_action", "_noise_size"):
@@ -49,7 +48,14 @@ def _as_tensors(state: Any) -> Any:
 
 def _from_format_2(data: dict[str, Any]) -> None:
     """The keys of `explorer_kwargs` and `deep_kwargs` were attributes, and our periods were 0 where SB3's applied."""
-    for name, group in (("explorer_kwargs", ExplorerKwargs), ("deep_kwargs", DeepKwargs)):
+    data.pop("prior_rate", None)
+    was_deep = data.pop("bounded_step", False)
+    for name in ("step_fraction", "pair_statistics", "solve_cycles", "continuous_n_steps"):
+        data.pop(name, None)
+    if was_deep:  # Its weights become the prior of today's noise-free Q, and the sampler that it ignored now explores.
+        data |= {"counted": True, "even_replay": False} | (deep.ULMC if "friction" in data else deep.LMC)
+        data["gradient_steps"] *= 32 if data["net_arch"] == [] and data["gradient_steps"] > 0 else 1
+    for name, group in (("explorer_kwargs", ExplorerKwargs), ("deep_kwargs", deep.DeepKwargs)):
         if name in data:
             data[name] = {key: data.pop(key) for key in fields_of(group) if key in data}
     for sb3s, ours in PERIODS:

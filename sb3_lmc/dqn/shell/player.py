@@ -15,10 +15,11 @@ from sb3_lmc.dqn.learners import Learner, TorchLearner
 from sb3_lmc.dqn.learners.cache import LearnerCache, chooses_actions
 from sb3_lmc.dqn.masks import WithMasks, checked_masks, current_masks, keep_final_masks, masks_of_next
 from sb3_lmc.dqn.shell.reset_steps import WithoutResetSteps
+from sb3_lmc.envs.vector import has_attr
 from sb3_lmc.episodic.policy import HOW_TO_PASS_STATE
-from sb3_lmc.episodic.vector_envs import has_attr
 from sb3_lmc.networks.edits import overridden
 from sb3_lmc.networks.encoder import DenseEncoder
+from sb3_lmc.networks.q_network import as_arrays
 
 
 class Player:
@@ -133,11 +134,8 @@ class Player:
         policy, numbering = cache.policy, self.numbering
         policy.set_training_mode(False)
         tensors, batched = policy.obs_to_tensor(observation)
-        if isinstance(tensors, dict):
-            observations: Any = {key: part.cpu().numpy() for key, part in tensors.items()}
-            rows = len(next(iter(observations.values())))
-        else:
-            observations, rows = tensors.cpu().numpy(), len(tensors)
+        observations = as_arrays(tensors)
+        rows = len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
         if isinstance(encoder := getattr(policy.q_net, "encoder", None), DenseEncoder) and encoder.is_measured:
             encoder.layout.check(encoder.layout.rows(observations))
         masks = None if action_masks is None else checked_masks(action_masks, rows, numbering)

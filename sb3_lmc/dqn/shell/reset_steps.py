@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_lmc.buffers.storing import of_env
-from sb3_lmc.episodic.vector_envs import RESET_STEP
+from sb3_lmc.envs.vector import RESET_STEP
 
 
 class _Transition(NamedTuple):

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from sb3_lmc.buffers.batches import Batches
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.dqn.learners.compiled.bounded import BoundedRoom
 from sb3_lmc.dqn.learners.compiled.passes import Inputs, Layout, Pass, add_noise, all_values, best_actions
 from sb3_lmc.dqn.learners.compiled.steps import Memory, Step
 from sb3_lmc.dqn.learners.compiled.updates import Cache, Data, run_updates
@@ -80,10 +79,9 @@ class CompiledLearner:
     It follows edits in place. After any other change to the policy or its optimizer, make a new one.
 
     :param policy: Its networks' weights and its optimizer's state become views of flat arrays.
-    :param bounded: Take the bounded step, which needs none of the optimizer's state: up to three times the weights.
     """
 
-    def __init__(self, policy: Any, bounded: bool = False) -> None:
+    def __init__(self, policy: Any) -> None:
         self.policy, self.network, self.code = policy, policy.q_net, policy.q_net.code
         self.net, self.groups = _layout(self.network), self.network.head.groups
         self.grid = self.code.grid.numpy() if self.network.head.tiles else None
@@ -98,7 +96,6 @@ class CompiledLearner:
         self.room_for = (0, 0)
         self.totals = np.zeros(2)
         self.noise_size = getattr(self.network.q_net, "noise_size", 0)
-        self.has_state = not bounded
         self._bind()
 
     def _bind(self) -> None:
@@ -106,7 +103,7 @@ class CompiledLearner:
         parameters, targets = (list(net.q_net.parameters()) for net in (self.network, self.policy.q_net_target))
         priors = [] if self.network.prior is None else list(self.network.prior.q_net.parameters())
         self.adam = isinstance(optimizer, torch.optim.Adam)
-        names = (*STATE_NAMES[:2], "step") if self.adam else optimizer.state_names if self.has_state else ()
+        names = (*STATE_NAMES[:2], "step") if self.adam else optimizer.state_names
         states = [optimizer.state[parameter] for parameter in parameters]
         for parameter, state in zip(parameters, states, strict=True):
             for name in set(names) - state.keys():
@@ -145,22 +142,7 @@ class CompiledLearner:
     def _make_room(self, batch_size: int, inputs: int) -> None:
         """Untouched zeros take no memory, so the parts that a model never uses cost nothing."""
         self.room_for, rows, members = (batch_size, inputs), 2 * batch_size, self.q_shape[0]
-        self.room = room = self._pass(rows)
-        per_row = self.grid.shape[1] if self.grid is not None else 1
-        self.bounded_room = BoundedRoom(
-            errors=_floats(rows, members),
-            reach=_floats(rows, members),
-            of_inputs=_floats(rows * self.net.mlps),
-            of_deltas=_floats(rows * self.net.mlps),
-            ones=np.ones(self.net.sizes.max(), np.float32),
-            sizes=_floats(*room.deltas.shape),
-            gathered=_floats(len(room.gathered)),
-            outputs=_floats(*room.outputs.shape),
-            numerator=_floats(len(self.memory.weights)),
-            denominator=_floats(len(self.memory.weights)),
-            latest=np.full(self.net.sizes[0], -1),
-            earlier=np.zeros(rows * per_row, np.int64),
-        )
+        self.room = self._pass(rows)
         values = _floats(inputs, *self.q_shape), _floats(inputs, *self.q_shape)
         choices = (rows, members, self.net.dimensions)
         numbers = [np.zeros(shape, np.int64) for shape in ((3, inputs), inputs, rows, choices)]
@@ -203,6 +185,10 @@ class CompiledLearner:
         all_values(self.net, weights, inputs, self.acting_room, values)
         return values
 
+    def codes(self, observations: Any) -> tuple[np.ndarray, np.ndarray]:
+        inputs: Any = self._inputs(observations)
+        return inputs.positions, inputs.values
+
     def snapshot(self) -> np.ndarray:
         return self.memory.weights.copy()
 
@@ -227,8 +213,8 @@ class CompiledLearner:
         return actions
 
     def update(self, batches: Batches, rule: UpdateRule) -> tuple[float, float]:
-        if not (rule.bounded or self.has_state) or (rule.feel_good and len(batches.observations) < 3):
-            raise ValueError("The rule doesn't fit this learner or these batches.")
+        if rule.feel_good and len(batches.observations) < 3:
+            raise ValueError("The rule doesn't fit these batches.")
         batches.conform(*self.q_shape, self.noise_size, len(self.groups))
         if (scale := self.network.scale).is_identity():
             return self._update(batches, rule)
@@ -267,7 +253,6 @@ class CompiledLearner:
             batches.masks,
             batches.member_weights,
             batches.target_offsets,
-            batches.step_fractions,
             batches.noise,
             batches.weights,
             batches.errors,
@@ -276,10 +261,8 @@ class CompiledLearner:
             batches.margins,
             self.prior_scale * self._values(self.prior, inputs) if len(self.prior) else None,
         )
-        totals, step = self.totals, self._take_steps(0 if rule.bounded else count)
-        if not run_updates(
-            self.net, self.memory, inputs, data, rule, step, self.room, self.bounded_room, self.cache, totals
-        ):
+        totals, step = self.totals, self._take_steps(count)
+        if not run_updates(self.net, self.memory, inputs, data, rule, step, self.room, self.cache, totals):
             raise InputError(
                 f"A batch has an action outside 0 to {np.diff(self.net.starts).squeeze() - 1}, or an observation that "
                 "it doesn't hold. Check what was written into the replay buffer."

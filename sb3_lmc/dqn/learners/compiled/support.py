@@ -100,4 +100,5 @@ def _is_supported(optimizer: torch.optim.Optimizer, parameters: list[nn.Paramete
     if type(optimizer) is torch.optim.Adam:
         steps = {float(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in parameters}
         return len(steps) == 1 and not (group["amsgrad"] or group["weight_decay"] or group["maximize"])
-    return type(optimizer) in (LMC, ULMC, AdamLMC, AdamULMC) and not group["prior_rate"] and optimizer.fused  # type: ignore[attr-defined]
+    is_plain = type(optimizer) in (LMC, ULMC, AdamLMC, AdamULMC) and optimizer.fused  # type: ignore[attr-defined]
+    return is_plain and not (group["prior_rate"] or group.get("precondition_noise"))

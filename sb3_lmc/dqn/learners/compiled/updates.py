@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_lmc.buffers.batches import FIRST, NEXT
-from sb3_lmc.dqn.learners.compiled.bounded import BoundedRoom, bounded_step
 from sb3_lmc.dqn.learners.compiled.passes import (
     ONE,
     ZERO,
@@ -38,7 +37,6 @@ class Data(NamedTuple):
     masks: Flags
     member_weights: Floats
     target_offsets: Floats
-    step_fractions: Floats
     noise: Floats
     weights: Floats
     errors: Floats
@@ -196,19 +194,6 @@ def _feel_good(net: Layout, data: Data, weight: float, q: Floats, cache: Cache, 
 
 
 @routine()
-def _bounded_errors(
-    net: Layout, data: Data, huber: bool, q: Floats, cache: Cache, g: int, terms: int, errors: Floats
-) -> None:
-    """The bounded step wants the Jacobian of each term's chosen value, and its error apart."""
-    for term in range(terms):
-        fraction = data.step_fractions[g * data.size + term % data.size] if data.step_fractions else ONE
-        for own in range(term * net.members, (term + 1) * net.members):
-            for d in range(net.dimensions):
-                q[own * net.actions + cache.chosen[own * net.dimensions + d]] = ONE / np.float32(net.dimensions)
-            errors[own] = fraction * cache.slopes[own] * (1 if huber else 0.5)
-
-
-@routine()
 def _slopes_by_q(net: Layout, data: Data, q: Floats, cache: Cache, terms: int) -> None:
     """Add the derivatives of the mean loss to `q`, which is zero."""
     members, dimensions, count = net.members, net.dimensions, np.float32(data.size * net.dimensions)
@@ -249,7 +234,6 @@ def run_updates(
     rule: UpdateRule,
     step: Step,
     room: Pass,
-    bounded_room: BoundedRoom,
     cache: Cache,
     totals: Doubles,
 ) -> bool:
@@ -284,11 +268,11 @@ def run_updates(
         if rule.double_q:
             _refresh(net, online, inputs, room, prior, following, size, cache.of_online, versions + known, g)
 
-        # Terms on one input share a row of the pass. The bounded step needs each term's own Jacobian.
+        # Terms on one input share a row of the pass.
         n = 0
         for term in range(terms):
             row = current[term if term < size else FIRST * everything + term - size]
-            if rule.bounded or versions[2 * known + row] != g:
+            if versions[2 * known + row] != g:
                 versions[2 * known + row], cache.places[row], room.rows[n] = g, n, row
                 n += 1
             cache.terms[term] = cache.places[row]
@@ -301,14 +285,9 @@ def run_updates(
             _margins(net, data, room.q, cache, g, totals)
 
         clear(room.q, n * members * actions)
-        if rule.bounded:
-            _bounded_errors(net, data, rule.huber, room.q, cache, g, terms, bounded_room.errors)
-            backward(net, online, room, n)
-            bounded_step(net, memory.weights, inputs, room, bounded_room, n)
-        else:
-            _slopes_by_q(net, data, room.q, cache, terms)
-            backward(net, online, room, n)
-            descend(net, memory, inputs, room, n, step, rule.max_grad_norm, g, g == data.batches - 1)
+        _slopes_by_q(net, data, room.q, cache, terms)
+        backward(net, online, room, n)
+        descend(net, memory, inputs, room, n, step, rule.max_grad_norm, g, g == data.batches - 1)
 
         synced = rule.sync_period > 0 and (rule.updates_done + g + 1) % rule.sync_period == 0
         if synced and rule.tau == 1:

@@ -84,6 +84,11 @@ class TorchLearner:
             weakref.finalize(held, self._uploaded.pop, id(held))
         return self._uploaded[id(held)]
 
+    @torch.no_grad()
+    def codes(self, observations: Any) -> tuple[np.ndarray, np.ndarray]:
+        features = self.network.features(as_tensors(observations, self.network, self.device))
+        return self.network.code.encode(features.float().contiguous().cpu().numpy())
+
     def snapshot(self) -> np.ndarray:
         weights = [weight.detach().flatten() for weight in trainable(self.network).values()]
         return torch.cat(weights).cpu().numpy() if weights else np.zeros(0, np.float32)
@@ -139,7 +144,6 @@ class TorchLearner:
             first_observations=read(FIRST) if rule.feel_good else None,
             first_masks=first_masks,
             member_weights=None if batches.member_weights is None else part(batches.member_weights).T,
-            step_fractions=part(batches.step_fractions),
             noise=noise,
             weights=part(batches.weights),
             errors=None if batches.errors is None else torch.full_like(targets[0], -1),

@@ -21,7 +21,6 @@ class Minibatch(NamedTuple):
     first_observations: PyTorchObs | None  # None without the Feel-Good term
     first_masks: Tensor | None
     member_weights: Tensor | None  # (members, batch), with the importance weights multiplied in
-    step_fractions: Tensor | None  # (batch,), for the bounded step
     noise: Tensor | None  # for noisy layers
     weights: Tensor | None = None  # (batch,), the importance weights
     errors: Tensor | None = None  # (batch,), which `td_loss` fills for prioritized replay

@@ -8,9 +8,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
 
-from sb3_lmc import UCBVI, ULMCDQN, EpsilonDQN, as_vec_env
+from sb3_lmc import UCBVI, ULMCDQN, EpsilonDQN
 from sb3_lmc.certificates import certify_gap, certify_value
 from sb3_lmc.common.checks import InputError
+from sb3_lmc.envs.vector import as_vec_env
 
 
 class Count(gym.Env):
