@@ -41,6 +41,8 @@ nav:
       - tutorials/from-dqn.md
   - How to:
       - choosing-an-agent.md
+      - control.md
+      - vector-envs.md
       - masks.md
       - resuming.md
       - export.md

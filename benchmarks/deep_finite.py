@@ -54,7 +54,7 @@ def scores(seeds=5):
 
 
 def spread(states=6, actions=2, draws=2000):
-    """Each pair has n transitions. The exact posterior is Dirichlet for their ends, and Student's t for their rewards."""
+    """Each pair has n transitions. The exact posterior is Dirichlet for their ends, and Student's t for the rewards."""
     rng = np.random.default_rng(0)
     chances, means = rng.dirichlet(np.ones(states), (states, actions)), rng.random((states, actions))
     for gamma, n in ((0.5, 30), (0.5, 300), (0.9, 30), (0.9, 300)):

@@ -24,5 +24,6 @@ class AtariWrapper(atari_wrappers.AtariWrapper):
         game: Any = env.unwrapped
         if not hasattr(game, "_frameskip"):
             raise InputError(f"AtariWrapper needs an Atari env such as ALE/Freeway-v5, not {game}.")
-        game._frameskip = 1
+        # A copy or a pickle of the emulator is built afresh from its first arguments.
+        game._frameskip = game._ezpickle_kwargs["frameskip"] = 1
         super().__init__(env, *args, **kwargs)

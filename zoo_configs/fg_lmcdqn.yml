@@ -99,6 +99,7 @@ atari: &atari
   gradient_steps: 1
   target_update_gradient_steps: 500
   learning_rate: 0.0001
+  warmup_updates: 1000  # ours: on raw pixels, the first whole steps can diverge
   inverse_temperature: 1.0e+12
   bias_factor: 0.1
   feel_good: 0.01

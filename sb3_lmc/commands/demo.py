@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="?",
         const="MountainCarContinuous-v0",
         metavar="ENV_ID",
-        help="in place of the chain, train the explore preset on continuous actions and write a GIF (default: %(const)s)",
+        help="in place of the chain, train the explore preset on Box actions and write a GIF (default: %(const)s)",
     )
     other_task.add_argument(
         "--minigrid",

@@ -175,7 +175,20 @@ def langevin_default(task: Task) -> Values:
         "max_grad_norm": 10.0,
     }
     changes |= (_control(task) if task.is_control() else {}) | (FACTORED if task.is_factored() else {})
+    if task.extractor != "none":
+        changes |= behind_an_extractor(task)
     return replaced(without_epsilon(task), changes)
+
+
+def behind_an_extractor(task: Task) -> Values:
+    """The changes for a deep network. Large first steps on a bright background would switch off nearly all its units."""
+    centred = task.extractor == "cnn" and task.replay == "own"
+    return {
+        "learning_rate": 2e-4,
+        "warmup_updates": 200,
+        "batch_size": 32,
+        "input_code": "centred" if centred else "none",
+    }
 
 
 def every(steps: int, round_steps: int, task: Task) -> Values:
@@ -202,4 +215,4 @@ def _control(task: Task) -> Values:
 
 # With many dimensions, nearly every step has a random choice in one of them, which would bias a longer return. And the
 # maximum's upward bias adds up over the dimensions, unless advantage learning keeps the best choices well ahead.
-FACTORED: Values = {"n_steps": 1, "advantage_learning": 0.9, "layer_norm": False, "learning_rate": 1e-3, "tau": 0.01}
+FACTORED: Values = {"n_steps": 1, "advantage_learning": 0.9, "loss": "huber", "learning_rate": 2e-3, "tau": 0.007}

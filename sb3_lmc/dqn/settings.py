@@ -141,6 +141,9 @@ class LearnerSettings(PartSettings):
         "The updates between moves of the target network, in place of `target_update_interval`. At 1, with `tau` 1, "
         "targets come from the current weights.",
     )
+    warmup_updates: int = setting(
+        0, COUNT, "The first updates, over which the learning rate rises from 0 to its value."
+    )
     double_q: bool = setting(False, None, "Choose the target's action with the online network.")
     loss: Literal["mse", "huber"] = setting("huber", None, '"mse" or "huber".')
     advantage_learning: float = setting(

@@ -65,7 +65,7 @@ class EnsembleMLP(nn.Module):
                     0, 1e-3 if layer == len(sizes) - 2 else bound if layer else 0.5 / math.sqrt(active or inputs)
                 )
                 # The norm would hide the size of dense inputs, but for biases that are about as large.
-                bias.normal_(0, 0.05 if active else 0.5).mul_(layer == 0 < len(sizes) - 2)
+                bias.normal_(0, 0.05 if active else 1).mul_(layer == 0 < len(sizes) - 2)
             else:
                 weight.uniform_(-bound, bound)
                 bias.uniform_(-bound, bound)

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.configuration import Values, replaced
-from sb3_lmc.dqn.presets import FACTORED, Task, every, without_epsilon
+from sb3_lmc.dqn.presets import FACTORED, Task, behind_an_extractor, every, without_epsilon
 from sb3_lmc.dqn.settings import SHARE, SIZE, PartSettings, setting
 from sb3_lmc.exploration import MEASURES, Novelty
 
@@ -131,10 +131,10 @@ def explore(task: Task) -> Values:
     changes = {
         "learning_rate": 5e-4,
         "buffer_size": 300_000,
-        "batch_size": 128 if is_flat else 32,  # A features extractor learns more in a second from small batches.
+        "batch_size": 128,
         # Updates made together share the cost of drawing from replay, which is as much as a compiled update's.
         **every(16, 64 if is_flat else 16, task),
-        "input_code": {"none": "auto", "cnn": "centred", "other": "none"}[task.extractor],
+        "input_code": "auto",
         "n_steps": 5,
         "target_update_gradient_steps": 100,
         "exploration_initial_eps": 0.02,
@@ -150,8 +150,13 @@ def explore(task: Task) -> Values:
         "explorer_kwargs": dict(HEURISTICS),
     }
     if task.is_control():  # Fine control takes more updates, and a target that keeps up with them.
-        changes |= every(4, 32, task) | {"n_steps": 3, "target_update_gradient_steps": 1, "tau": 0.02}
-        changes |= {"exploration_initial_eps": 0.1, "exploration_final_eps": 0.1}
+        changes |= every(4, 32, task) | {"n_steps": 6, "target_update_gradient_steps": 1, "tau": 0.02}
+        changes |= {
+            "exploration_initial_eps": 0.1,
+            "exploration_final_eps": 0.1,
+            "task_weight": 1.0,
+            "learning_rate": 1e-3,
+        }
     if task.is_factored():  # A good episode still has bad choices in most steps, so none is imitated.
         changes |= FACTORED | {"explorer_kwargs": HEURISTICS | {"imitation_margin": 0.0}}
-    return replaced(without_epsilon(task), changes)
+    return replaced(without_epsilon(task), changes if is_flat else changes | behind_an_extractor(task))

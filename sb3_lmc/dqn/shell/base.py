@@ -821,7 +821,10 @@ class BaseDQN(DQN):
         if "_update_learning_rate" in self._overridden:
             self._update_learning_rate(optimizer)
         else:
-            self._optimizer.set_rate(optimizer, self.lr_schedule(max(remaining, 0)))
+            rate, warmup = self.lr_schedule(max(remaining, 0)), self._settings.common.warmup_updates
+            self._optimizer.set_rate(
+                optimizer, rate * (self._n_updates + 1) / warmup if self._n_updates < warmup else rate
+            )
         round_ = Round(self._vec_normalize_env, batch_size, remaining, self._prepare, self._is_watched)
         try:
             trainer.updates = self._n_updates
