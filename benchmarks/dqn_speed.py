@@ -1,7 +1,8 @@
 """The DQN agents' speed beside SB3's and SBX's DQN, at equal settings and on one core: `make bench`.
 
-`python benchmarks/dqn_speed.py [first] [learn] [explore] [width]` runs some of the parts; docs/speed.md explains them.
-`release PATH` compares this checkout with another, such as `git worktree add PATH 017f50d` makes.
+`python benchmarks/dqn_speed.py [first] [learn] [explore] [width] [continuous]` runs some of the parts.
+docs/speed.md explains them. `release PATH` and `pool PATH` compare this checkout with another, such as
+`git worktree add PATH 017f50d` makes.
 
 Times are the CPU time of all of a process's threads. SBX is installed at the first run, into a virtual environment of
 its own at $SBX_ENV or else `build/sbx`. That borrows this one's packages, so that SB3 and Gymnasium are the same.
@@ -214,6 +215,42 @@ def explore(env_id="MiniGrid-DoorKey-8x8-v0", steps=2400, rounds=10):
     )
 
 
+def pool_step(threads, steps=12_000):
+    """Wall time, since two threads count. It is run in another checkout too, so it uses no adapter of ours."""
+    from explore_tasks import Pool
+
+    torch.set_num_threads(threads)
+    model = ULMCDQN("MlpPolicy", Pool("MiniGrid-DoorKey-8x8-v0", 8, 0), preset="explore", seed=0).learn(4000)
+    started = time.perf_counter()
+    model.learn(steps, reset_num_timesteps=False)
+    print((time.perf_counter() - started) / steps * 1e6)
+
+
+def pool(path, rounds=2):
+    """A step of the explore preset on envpool's DoorKey-8x8, against another checkout's on one thread."""
+
+    def microseconds(root, threads):
+        command, variables = [sys.executable, __file__, "pool_step", threads], dict(os.environ)
+        variables["PYTHONPATH"] = os.pathsep.join([str(root), *sys.path[1:]])
+        return float(subprocess.run(command, env=variables, check=True, capture_output=True).stdout)
+
+    runs = ((path, "1"), (ROOT, "1"), (ROOT, "2"))
+    other, one, two = np.mean([[microseconds(*run) for run in runs] for _ in range(rounds)], 0)
+    print(f"The other: {other:.0f} µs a step. Our speed: {other / one:.2f} times, or {other / two:.2f} on two threads.")
+
+
+def continuous(steps=300):
+    """A step of SB3's and SBX's SAC at their defaults, and of our default preset, on Pendulum."""
+    sbx = sbx_python() and Server(sbx_python())
+    runs = {"SB3's SAC": (microseconds_a_step, "stable_baselines3:SAC", {"learning_starts": 0})}
+    runs |= {"SBX's SAC": (sbx, "sbx:SAC", {"learning_starts": 0})} if sbx else {}
+    runs |= {"ULMCDQN": (microseconds_a_step, "sb3_lmc:ULMCDQN", {"learning_starts": 0})}
+    for name, (timer, *agent) in runs.items():
+        print(f"{name}: {min(timer(*agent, 'Pendulum-v1', 1, steps) for _ in range(2)):.0f} µs a step", flush=True)
+    if sbx:
+        sbx.process.communicate()
+
+
 def release(path, rounds=10):
     servers = [Server(root=path), Server()]
     for task, (env, n_envs, steps, runs) in TASKS.items():
@@ -226,9 +263,13 @@ def release(path, rounds=10):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    if sys.argv[1:2] in (["pool"], ["pool_step"]):
+        sys.exit(pool(sys.argv[2]) if sys.argv[1] == "pool" else pool_step(int(sys.argv[2])))
     if hasattr(os, "sched_setaffinity"):  # JAX makes as many threads as it has cores, and cores differ.
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     if sys.argv[1:2] == ["release"]:
         sys.exit(release(sys.argv[2]))
     for part in sys.argv[1:] or ("first", "learn", "explore"):
-        {"first": first, "learn": learn, "explore": explore, "width": width, "serve": serve}[part]()
+        {"first": first, "learn": learn, "explore": explore, "width": width, "continuous": continuous, "serve": serve}[
+            part
+        ]()

@@ -10,10 +10,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from sb3_lmc.common.checks import InputError
+from sb3_lmc.persistence.env_state import layers_of
 
 # Keys of an env's info. The first marks a step that only reset the env: its action was ignored, and it paid nothing.
 RESET_STEP, FINAL_MASK = "reset_step", "final_action_mask"
@@ -40,6 +41,10 @@ def try_seed(env: VecEnv, seed: int) -> bool:
     return True
 
 
+def _is_pool(env: Any) -> bool:
+    return any(kind.__module__.startswith("envpool.") for kind in type(env).__mro__) and not isinstance(env, VecEnv)
+
+
 def _each(function: Any, batch: Any) -> Any:
     """The function of each array in a batch of observations."""
     if isinstance(batch, dict):
@@ -55,8 +60,10 @@ def _put(batch: Any, rows: np.ndarray, fresh: Any) -> None:
         batch[rows] = fresh
 
 
-def _split(info: dict[str, Any], count: int) -> list[dict[str, Any]]:
+def _split(info: Any, count: int) -> list[dict[str, Any]]:
     """Each env's info. Gymnasium gives an array for each key, and under "_key" says which envs have that one."""
+    if isinstance(info, list):  # as `DictInfoToList` gives them
+        return list(map(dict, info))
     infos: list[dict[str, Any]] = [{} for _ in range(count)]
     for key, column in info.items():
         column = _split(column, count) if isinstance(column, dict) else column
@@ -84,6 +91,11 @@ class VectorAdapter(VecEnv):
         self.began, self.num_envs = time.time(), count
         super().__init__(count, env.single_observation_space, env.single_action_space)
         self.has_masks = self.has_attr("action_masks")
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        if _is_pool(self.env.unwrapped) and not _is_pool(self.env):
+            raise NotImplementedError("A pool inside wrappers keeps the seed that it was made with.")
+        return super().seed(seed)
 
     def _reset_all(self) -> tuple[Any, dict[str, Any]]:
         return self.env.reset(seed=self._seeds[0], options=self._options[0] or None)
@@ -136,6 +148,8 @@ class VectorAdapter(VecEnv):
             if is_cut and self.has_masks:
                 info[FINAL_MASK] = self.env_method("action_masks", indices=env)[0]
         episode = {"r": float(self.earned[env]), "l": int(self.lengths[env]), "t": time.time() - self.began}
+        if self.rule is AutoresetMode.DISABLED:  # A partial reset makes Gymnasium's recorder forget all the episodes.
+            info.pop("episode", None)
         return {"episode": episode, **info, "terminal_observation": last, "TimeLimit.truncated": is_cut}
 
     def _holder(self, name: str) -> Any:
@@ -188,7 +202,7 @@ class PoolAdapter(VectorAdapter):
     """An envpool pool, which can reset chosen envs at once. It takes a seed only as it is made, so is made again."""
 
     def __init__(self, env: Any) -> None:
-        if not isinstance(env, VectorEnv) or env.is_async or env.config["max_num_players"] > 1:
+        if env.is_async or env.config["max_num_players"] > 1 or not isinstance(env, VectorEnv):
             raise InputError(
                 "The pool must step all its envs together, for one player, by Gymnasium's interface. Make it with "
                 "`envpool.make_gymnasium(id, num_envs=...)`, and leave `batch_size` out."
@@ -216,7 +230,13 @@ def as_vec_env(env: Any, monitor: bool = True) -> Any:
     :param env: Any env.
     :param monitor: Whether the envs of a plain `SyncVectorEnv`, which are stepped directly, each get a `Monitor`.
     """
-    if any(kind.__module__.startswith("envpool.") for kind in type(env).__mro__) and not isinstance(env, VecEnv):
+    layers = layers_of(env)
+    if getattr(layers[-1], "has_reset_steps", False) and any(isinstance(one, VecFrameStack) for one in layers):
+        raise InputError(
+            "This vector env resets on the step after an ending, so `VecFrameStack` would begin each episode with a "
+            "frame of the last. Make it with the autoreset rule SAME_STEP, or stack frames in each of its envs."
+        )
+    if _is_pool(env):
         return PoolAdapter(env)
     if type(env) is SyncVectorEnv:
         envs = [Monitor(one) if monitor and not one.has_wrapper_attr("episode_returns") else one for one in env.envs]
@@ -229,4 +249,4 @@ def length_limit(env: VecEnv) -> int | None:
     if not isinstance(core := env.unwrapped, VectorAdapter):
         return None
     base = core.env.unwrapped
-    return base.config["max_episode_steps"] if isinstance(core, PoolAdapter) else vars(base).get("max_episode_steps")
+    return base.config["max_episode_steps"] if _is_pool(base) else vars(base).get("max_episode_steps")

@@ -32,7 +32,9 @@ def check_space(space: Any) -> None:
             f"The actions must be Discrete, MultiDiscrete, MultiBinary or a Box, and these are {space}. Offer them as "
             "one of those, with gymnasium.wrappers.TransformAction."
         )
-    if isinstance(space, spaces.Box) and not (space.is_bounded() and np.abs([space.low, space.high]).max() < 1e30):
+    if isinstance(space, spaces.Box) and not (
+        space.is_bounded() and float(np.abs([space.low, space.high]).max()) < 1e30
+    ):
         raise InputError(
             f"Continuous actions are cut into levels between their bounds, and those of {space} are not finite. Give "
             "the range that matters: `gymnasium.wrappers.TransformAction(env, lambda action: action, Box(low, high))`."

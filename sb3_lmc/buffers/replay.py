@@ -1,5 +1,6 @@
 """The replay buffer of the DQN agents."""
 
+import secrets
 from functools import partial
 from typing import Any
 
@@ -107,6 +108,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
     @uninterrupted
     def _empty(self) -> None:
         self.pos, self.full, self.added = 0, False, 0
+        self.identity = secrets.randbits(63)  # by which an agent knows these data again after they have been saved
         parts = parts_of(self.observation_space)
         self.store = ObservationStore({name: self._make_column(name, part) for name, part in parts.items()})
         # Untouched zeros take no memory. A buffer that can't fit is refused only when it is used.

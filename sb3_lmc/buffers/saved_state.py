@@ -51,6 +51,7 @@ def state_of(buffer: Any, own_attributes: Set[str]) -> dict[str, Any]:
         "arrays": {name: None if array is None else array[: buffer.size()] for name, array in arrays.items()},
         "position": (buffer.pos, buffer.full),
         "added": buffer.added,
+        "identity": buffer.identity,
         "open": buffer._open,
         "store": buffer.store.state_dict(),
         "pairs": None if buffer.pairs is None else buffer.pairs.state_dict(),
@@ -64,6 +65,7 @@ def fill(buffer: Any, state: dict[str, Any]) -> None:
     arrays, fits_in_memory = {name: state["arrays"].get(name) for name in ARRAYS}, len(buffer.rows) > 0
     buffer.pos, buffer.full = state["position"]
     buffer.added, buffer._open = state.get("added", buffer.size()), state["open"]
+    buffer.identity = state.get("identity", buffer.identity)
     entries = {"rows": (3,), "actions": (buffer.action_dim,), "masks": (2, buffer.n_actions)}
     for name, array in arrays.items():
         if array is not None and array.shape != (buffer.size(), buffer.n_envs, *entries.get(name, ())):

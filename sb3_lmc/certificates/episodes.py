@@ -49,8 +49,8 @@ def vectorised(env: Any, seed: int | None) -> Iterator[tuple[VecEnv, np.random.G
         random_streams.reseed(envs, for_envs)
         if not try_seed(envs, for_envs + envs.num_envs):
             raise InputError(
-                "The vector env has no `seed` method, so it might repeat the episodes that the policy was trained or "
-                "chosen on. Give it one that reseeds its envs, or pass the envs that it wraps."
+                "The vector env has no `seed` method that works, so it might repeat the episodes that the policy was "
+                "trained or chosen on. Give it one that reseeds its envs, or pass the envs that it wraps."
             )
         random_streams.refuse_shared_streams(envs)
         envs.seed(for_envs)

@@ -81,9 +81,12 @@ class BatchSource:
         self.draws_slots = False
 
     def _actions_in(self, kind: type) -> spaces.Space:
-        """Ours numbers the combinations of a discrete space itself. Otherwise a buffer is given the numbers' space."""
-        is_joint = not (self.numbering.groups or isinstance(self.action_space, spaces.Box))
-        plain = (issubclass(kind, EpisodeReplayBuffer) and is_joint) or isinstance(self.action_space, spaces.Discrete)
+        """Ours numbers combinations itself, and gets a Box as its levels. Another buffer gets the numbers' space."""
+        if issubclass(kind, EpisodeReplayBuffer) and isinstance(self.action_space, spaces.Box):
+            return spaces.MultiDiscrete(self.numbering.sizes)
+        plain = (issubclass(kind, EpisodeReplayBuffer) and not self.numbering.groups) or isinstance(
+            self.action_space, spaces.Discrete
+        )
         return self.action_space if plain else self.numbering.numbered_space
 
     def make(self, kind: type, settings: CommonSettings, env: VecEnv | None, device: torch.device) -> ReplayBuffer:

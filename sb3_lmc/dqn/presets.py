@@ -181,7 +181,7 @@ def langevin_default(task: Task) -> Values:
 
 
 def behind_an_extractor(task: Task) -> Values:
-    """The changes for a deep network. Large first steps on a bright background would switch off nearly all its units."""
+    """The changes for a deep network. Large first steps on a bright background would switch off most of its units."""
     centred = task.extractor == "cnn" and task.replay == "own"
     return {
         "learning_rate": 2e-4,

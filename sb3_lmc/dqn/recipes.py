@@ -167,6 +167,13 @@ class LangevinRecipe(Recipe):
                 'For the values of the published equations, give `lr_scale="paper"` too.'
             )
 
+    def warnings(
+        self, settings: Configuration, policy_kwargs: Mapping[str, Any], given: Values, earlier: Mapping[str, Any]
+    ) -> Iterator[str]:
+        yield from super().warnings(settings, policy_kwargs, given, earlier)
+        if settings[SamplerSettings].lr_scale == "curvature" and 0 < settings.at("learning_rate", 1) < 0.05:
+            yield "The deep preset's `learning_rate` is a share of a Newton step, and this is too slow. Leave it out."
+
     def unused(self, settings: Configuration, policy_kwargs: Mapping[str, Any]) -> Iterator[Unused]:
         yield from super().unused(settings, policy_kwargs)
         yield from explore.unused(settings)
@@ -205,7 +212,7 @@ class LangevinRecipe(Recipe):
         parts = super().parts(settings, seed, factory, earlier, foreign)
         parts |= deep.parts(settings, seed, factory, earlier.get("posterior"), foreign)
         if own.counted and "posterior" not in parts:
-            warnings.warn(deep.why_not_counted(settings, foreign), stacklevel=1)
+            warnings.warn(deep.why_not_counted(settings, factory.head.factored, foreign), stacklevel=1)
         explores = settings[ExploreSettings].is_on() or "explorer" in earlier
         if (rescales := own.rescale and not own.prior_scale) or explores:
             parts.pop("survey", None)

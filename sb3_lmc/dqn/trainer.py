@@ -46,6 +46,7 @@ class Round(NamedTuple):
     """A subclass's hook, which sees the batches after our own transforms."""
     is_watched: bool
     """Whether code of the user's may change the weights before the next round."""
+    is_in_learn: bool
 
 
 class Trainer:
@@ -94,7 +95,9 @@ class Trainer:
     def _sample_posterior(self, posterior: Posterior, count: int, round_: Round) -> float:
         """The deep preset's updates, which draw no batches. Return their loss."""
         policy, context = self.cache.policy, self._context(round_.normaliser)
-        posterior.train(count, policy.optimizer.param_groups[0]["lr"], round_.remaining, context, round_.prepare)
+        posterior.train(
+            count, policy.optimizer.param_groups[0]["lr"], round_.remaining, context, round_.prepare, round_.is_in_learn
+        )
         self.updates += count
         if not posterior.loss < math.inf:
             raise self._divergence(self.cache)
@@ -197,6 +200,7 @@ class Trainer:
         advice = (
             f"(`learning_rate` is {group['lr']:g}), or {'`friction`' if is_unstable(group) else 'set `max_grad_norm`'}"
         )
+        advice = advice if self.posterior is None else f"(`learning_rate` is {group['lr']:g}, and 1 at most is stable)"
         return DivergenceError(
             f"Training diverged within {self.updates:,} updates: the loss is no longer finite. Lower the step "
             f"size {advice}. If that doesn't help, check the env for observations or rewards that are huge or NaN."

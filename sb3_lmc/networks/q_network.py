@@ -314,7 +314,7 @@ class QNetwork(sb3.QNetwork):
         }
         state.update({prefix + name: pair[1] for name, pair in folded.items()})
         exact = state._metadata[prefix[:-1]]
-        exact["scale"], exact["advantage"] = tuple(self.scale), self.advantage
+        exact["scale"], exact["advantage"], exact["levels"] = tuple(self.scale), self.advantage, self.head.levels
         exact["layers"] = {name: tuple(map(Tensor.clone, pair)) for name, pair in folded.items()}
         if isinstance(self.encoder, DenseEncoder) and self.encoder.is_measured:
             exact["table"] = as_table(self.encoder.readings)
@@ -328,6 +328,14 @@ class QNetwork(sb3.QNetwork):
             name in state_dict and torch.equal(state_dict[name].cpu(), exact[name][1].cpu()) for name in exact
         )
         table, is_dense = local_metadata.get("table"), isinstance(self.encoder, DenseEncoder)
+        if (
+            (levels := local_metadata.get("levels", self.head.levels)) != self.head.levels
+            and levels
+            and self.head.levels
+        ):
+            raise InputError(
+                f"These weights are for actions with {levels} levels, and this model has {self.head.levels}."
+            )
         self.advantage = local_metadata.get("advantage", self.advantage)
         if not any(name.startswith(f"{prefix}q_net.") for name in state_dict):
             pass

@@ -140,7 +140,7 @@ class PreconditionedULMC(torch.optim.Optimizer):
             number("prior_rate", group["prior_rate"], above=0, at_most=1),
         )
 
-    def step(self, closure: Callable[[], Any] | None = None, *, curvatures: Sequence[Tensor] = ()) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, *, curvatures: Sequence[Tensor] = ()) -> Any:
         """Move every parameter that has a gradient, and return the closure's loss if there is one.
 
         :param closure: Computes the loss and its gradients, before the step.

@@ -1,3 +1,5 @@
+import copy
+
 import ale_py
 import gymnasium as gym
 import numpy as np
@@ -7,6 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.dqn import policies as sb3
 
+from sb3_lmc import ULMCDQN, EpsilonDQN
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn import CnnPolicy, MultiInputPolicy
 from sb3_lmc.envs.atari import AtariWrapper
@@ -21,6 +24,47 @@ def test_a_step_is_four_frames_in_both_families_of_ids(env_id):
     env.reset(seed=0)
     frames = [env.step(1)[4]["episode_frame_number"] for _ in range(3)]
     assert np.diff(frames).tolist() == [4, 4]
+
+
+def test_a_copy_of_the_wrapper_steps_four_frames_too():
+    env = copy.deepcopy(AtariWrapper(gym.make("ALE/Freeway-v5")))
+    env.reset(seed=0)
+    assert np.diff([env.step(1)[4]["episode_frame_number"] for _ in range(2)]) == 4
+
+
+class Speck(gym.Env):
+    """One bright pixel on a bright screen. The action that names its column's half pays."""
+
+    observation_space, action_space = spaces.Box(0, 255, (1, 36, 36), np.uint8), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.screen, self.column = np.full((1, 36, 36), 140, np.uint8), self.np_random.integers(4, 32)
+        self.screen[0, 18, self.column] = 230
+        return self.screen, {}
+
+    def step(self, action):
+        return self.screen, float(action == (self.column >= 18)), True, False, {}
+
+
+def test_the_default_preset_keeps_its_cnn_alive_on_a_bright_screen():
+    def live_channels(**settings):
+        model = ULMCDQN("CnnPolicy", Speck(), buffer_size=300, learning_starts=300, seed=0, **settings).learn(300)
+        model.train(60, 16)
+        outputs = []
+        model.q_net.features_extractor.cnn[5].register_forward_hook(lambda _, __, output: outputs.append(output))
+        model.q_net(model.replay_buffer.sample(64).observations)
+        return (outputs[0] > 0).transpose(0, 1).flatten(1).any(1).sum()
+
+    assert live_channels() >= 40 > 24 >= live_channels(learning_rate=1e-3, warmup_updates=0, input_code="none")
+
+
+def test_the_rate_rises_over_the_first_updates():
+    model, rates = EpsilonDQN("MlpPolicy", "CartPole-v1", warmup_updates=4, learning_rate=0.1).learn(8), []
+    for _ in range(6):
+        model.train(1, 4)
+        rates.append(model.policy.optimizer.param_groups[0]["lr"])
+    assert rates == pytest.approx([0.025, 0.05, 0.075, 0.1, 0.1, 0.1])
 
 
 def test_the_wrapper_refuses_another_env():

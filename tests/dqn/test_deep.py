@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import FakeImageEnv
 from stable_baselines3.common.monitor import Monitor
 
@@ -227,6 +228,30 @@ def test_an_extractor_that_will_not_be_trained_is_named_at_once():
     with pytest.warns(UserWarning) as caught:
         deep(FakeImageEnv(screen_height=40, screen_width=40), policy="CnnPolicy", buffer_size=100)
     assert any("can't train a features extractor" in str(one.message) for one in caught)
+
+
+def test_plan_solves_the_counted_problem_to_the_end():
+    planned = deep(TimeLimit(Line(60, 30), 200)).learn(1500).plan(lambda obs, action, next_obs: next_obs == 0, 2000)
+    assert planned.q_values(30).max() == pytest.approx(0.99**29, abs=1e-4)
+
+
+def test_several_envs_try_different_actions():
+    def states(n_envs):
+        envs = make_vec_env("sb3_lmc/DeepSea-v0", n_envs, env_kwargs={"size": 12})
+        return len(deep(envs).learn(24 * n_envs)._trainer.posterior.counts.states)
+
+    assert states(16) > 2 * states(1)
+
+
+def test_an_older_file_of_the_same_replay_adds_no_counts():
+    model = deep("FrozenLake-v1").learn(80)
+    model.save_replay_buffer("replay")
+    model.learn(80).load_replay_buffer("replay")
+    assert model.learn(16)._trainer.posterior.counts.problem().times.sum() <= 176
+
+
+def test_an_untrained_agent_draws_from_its_prior():
+    assert deep(Bandit()).q_draws(0, 400).std() == pytest.approx(40, rel=0.1)
 
 
 def test_real_numbers_are_sent_to_the_explorer():

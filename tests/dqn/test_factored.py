@@ -212,6 +212,12 @@ def test_levels_cannot_change_under_a_network_or_a_replay():
         ULMCDQN.load("model", action_heads="factored")
     with pytest.raises(InputError):
         ULMCDQN("MlpPolicy", Knobs(spaces.MultiBinary(3)), action_heads="factored").load_replay_buffer("replay")
+    one, other = (ULMCDQN("MlpPolicy", Knobs(spaces.Box(0, 1, (2,))), action_bins=bins) for bins in ([2, 5], [5, 2]))
+    one.learn(4).save_replay_buffer("replay")
+    with pytest.raises(InputError, match="must match"):
+        other.load_replay_buffer("replay")
+    with pytest.raises(InputError, match=r"with \[2, 5\] levels"):
+        other.set_parameters(one.get_parameters())
     model = ULMCDQN("MlpPolicy", "Pendulum-v1")
     model.action_bins = 5
     with pytest.raises(InputError, match=r"levels from \[3\] to \[5\]"):

@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecFrameStack
 
 from sb3_lmc import UCBVI, ULMCDQN, EpsilonDQN
 from sb3_lmc.certificates import certify_gap, certify_value
@@ -101,6 +101,17 @@ def test_a_wrapper_around_a_vector_env_is_never_simulated_away():
         certify_gap(lambda _: 0, envs, 0.1, horizon=5, reward_range=(0, 1), simulate=True)
 
 
+def test_stacks_that_would_span_two_episodes_are_refused():
+    with pytest.raises(InputError, match="SAME_STEP"):
+        EpsilonDQN("MlpPolicy", VecFrameStack(as_vec_env(gym.make_vec("CartPole-v1", 2)), 2))
+
+
+def test_gymnasiums_recorder_and_list_of_infos_leave_the_log_right():
+    envs = gym.wrappers.vector.RecordEpisodeStatistics(counting("sync", AutoresetMode.DISABLED, [3, 4]))
+    model = EpsilonDQN("MlpPolicy", gym.wrappers.vector.DictInfoToList(envs), buffer_size=100).learn(80)
+    assert {episode["l"] for episode in model.ep_info_buffer} == {3, 4}
+
+
 class Bare(VecEnvWrapper):
     """Another library's adapter: it has only what SB3's DQN calls, and writes every observation into one array."""
 
@@ -152,5 +163,7 @@ def test_an_envpool_pool():
     assert not np.array_equal(first.observations[0], other.observations[0])
     value = certify_value(lambda _: 0, envpool.make_gymnasium("CartPole-v1", num_envs=4), (0, 12), width=1, seed=0)
     assert value.low <= 9.35 <= value.high
+    with pytest.raises(InputError, match="no `seed` method"):
+        certify_value(lambda _: 0, VectorWrapper(envpool.make_gymnasium("CartPole-v1", num_envs=2)), (0, 12))
     with pytest.raises(InputError, match="batch_size"):
         as_vec_env(envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))

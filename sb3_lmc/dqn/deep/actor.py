@@ -13,4 +13,4 @@ class ChainActor(Actor):
         self.posterior = posterior
 
     def scores(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
-        return np.maximum.reduce(self.posterior.q(situation.observations, situation.learner), 1)
+        return np.maximum.reduce(self.posterior.q_apart(situation.observations, situation.learner), 1)

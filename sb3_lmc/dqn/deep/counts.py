@@ -44,7 +44,7 @@ class Counts:
     """
 
     def __init__(self, n_inputs: int, n_actions: int) -> None:
-        self.arrays = {name: np.zeros(0, np.uint32) for name in ("rows", "pairs", "successors")}
+        self.arrays: dict[str, np.ndarray] = {name: np.zeros(0, np.uint32) for name in ("rows", "pairs", "successors")}
         self.arrays |= {name: np.zeros(0) for name in ("amounts", "arrivals", "begun", "times", "rewards", "squares")}
         self.arrays |= {"starts": np.zeros(1, np.uint32), "legal": np.zeros((0, n_actions), bool)}
         self.arrays |= {"goes_on": np.zeros(0, bool)}

@@ -3,7 +3,6 @@
 import copy
 import math
 import warnings
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -42,8 +41,8 @@ _STATE = (
     "counter",
     "credit",
     "waited",
-    "cursor",
-    "last",
+    "cursors",
+    "has_data",
 )
 
 
@@ -74,6 +73,8 @@ class Posterior(Part):
     :ivar earlier: The network's (inputs, actions) weights, if they were learned from data that are not in the counts.
     :ivar written: The network's checksums as this part left it.
     :ivar scale: The prior's deviation, in the env's units.
+    :ivar cursors: By each replay buffer's `identity`, how many of its steps have been counted.
+    :ivar has_data: (rows, actions): whether data bore on a weight at the last round.
     """
 
     settings: Configuration
@@ -84,9 +85,15 @@ class Posterior(Part):
         self.mean, self.values = np.zeros((0, actions)), np.zeros(0)
         self.earlier: np.ndarray | None = None
         self.written: dict[str, int] | None = None
-        self.scale, self.counter, self.credit, self.cursor, self.last = 1.0, 0, 0.0, 0, 0
+        self.scale, self.counter, self.credit, self.cursors = (
+            settings[DeepSettings].prior_scale * _WIDTH,
+            0,
+            0.0,
+            dict[int, int](),
+        )
+        self.has_data = np.zeros((0, actions), bool)
         self.waited, self.is_finite, self.digests = 0, True, dict[int, int]()
-        self.is_written, self.is_checked, self.loss = True, False, 0.0
+        self.is_written, self.loss = True, 0.0
         self.configure(settings, seed, 1.0)
 
     def configure(self, settings: Configuration, seed: int, remaining: float = 1.0) -> None:
@@ -97,13 +104,22 @@ class Posterior(Part):
         """Note weights that were drawn, and so hold nothing worth keeping."""
         self.written = checksums(network)
 
-    def use_buffer(self, buffer: Any) -> None:
-        self.is_checked = False
-
     def q(self, observations: Any, learner: Learner) -> np.ndarray:
         """Each chain's Q-values, as (batch, chains, actions)."""
         spread = self.scale * math.sqrt(self.temperature)
         return _chain_values(*learner.codes(observations), self.counts.row_of, self.chains, spread, self.keys[1])
+
+    def q_apart(self, observations: Any, learner: Learner) -> np.ndarray:
+        """`q`, where each env but the first has draws of its own for the untried actions. Otherwise all act alike."""
+        (positions, amounts), spread = learner.codes(observations), self.scale * math.sqrt(self.temperature)
+        values = _chain_values(positions, amounts, self.counts.row_of, self.chains, spread, self.keys[1])
+        if len(values) > 1:
+            rows, own = self.counts.row_of[positions[1:]], np.empty(values[1:].shape, np.float32)
+            has_data = np.vstack([self.has_data, np.zeros_like(own[0, :1], bool)])[np.minimum(rows, len(self.has_data))]
+            fill_normal(own.ravel(), self.keys[1] ^ 1, self.counter * own.size)
+            is_tried = (has_data | (amounts[1:, :, None] == 0)).all(1, keepdims=True)
+            values[1:] = np.where(is_tried, values[1:], spread * own)
+        return values
 
     def draws(self, observations: Any, learner: Learner, count: int, lr: float, gap: int = 100) -> np.ndarray:
         """(count, batch, actions): what a copy of the chains gives every `gap` steps, with the data as they are."""
@@ -118,12 +134,13 @@ class Posterior(Part):
         return np.array(found[:count], np.float32)
 
     def train(
-        self, steps: int, lr: float, remaining: float, context: Context, prepare: Callable[[Batches], None]
+        self, steps: int, lr: float, remaining: float, context: Context, prepare: Callable[[Batches], None], paced: bool
     ) -> None:
         """Count what replay has gained, and take `steps` Langevin steps on each chain.
 
         :param remaining: The share of the run that is left, which schedules read.
         :param prepare: A subclass's hook. It sees each transition once.
+        :param paced: Whether this is a round of `learn`, whose steps `work` limits.
         """
         self.temperature = 1 / self.settings.at("inverse_temperature", remaining)
         if self.is_written and self.written != checksums(context.network):
@@ -131,11 +148,12 @@ class Posterior(Part):
         self._catch_up(context, prepare)
         self.is_written = False
         own, size = self.settings[DeepSettings], len(self.counts.problem().rows) * self.counts.n_actions
-        self.credit += min(steps, own.work / max(size, 1))
+        self.credit += min(steps, own.work / max(size, 1)) if paced else steps
         if self.credit < min(steps, _CHAIN_STEPS):
             return
         steps, self.credit = int(self.credit), self.credit % 1
         fit, compiled = self._regression(), isinstance(context.learner, CompiledLearner)
+        self.has_data = fit.curvature.reshape(-1, self.counts.n_actions) > 0
         dynamics, feel_good = self._dynamics(lr), self.settings.at("feel_good", remaining)
         if is_due := self.waited >= own.prior_period:
             self._sample(fit, dynamics._replace(prior_rate=1.0), feel_good, 1, compiled)
@@ -156,24 +174,17 @@ class Posterior(Part):
         shares[problem.rows, 0] = problem.amounts
         return shares
 
-    @staticmethod
-    def _digest(buffer: Any, added: int) -> int:
-        """A checksum of the last steps before the buffer's `added`-th, by which it is known again after loading."""
-        steps = np.arange(max(added - 16, 0), added) % buffer.buffer_size
-        return zlib.crc32(b"".join(one[steps].tobytes() for one in (buffer.rows, buffer.actions, buffer.rewards)))
-
     def _catch_up(self, context: Context, prepare: Callable[[Batches], None]) -> None:
         buffer, counts, rows = context.buffer, self.counts, len(self.counts.inputs)
-        if buffer.added < self.cursor or not (self.is_checked or self.last == self._digest(buffer, self.cursor)):
-            self.cursor = 0
-        fresh, end = min(buffer.added - self.cursor, buffer.size()) * buffer.n_envs, buffer.pos * buffer.n_envs
+        uncounted = max(buffer.added - self.cursors.get(buffer.identity, 0), 0)
+        fresh, end = min(uncounted, buffer.size()) * buffer.n_envs, buffer.pos * buffer.n_envs
         for slots in in_pieces(buffer, np.arange(end - fresh, end) % (buffer.buffer_size * buffer.n_envs)):
             batches = buffer.gather(slots[None], context.normaliser, first=True, n_steps=1, gamma=1.0)
             batches.returns = buffer.rewards.take(slots[None])  # The posterior follows the rewards' scale by itself.
             prepare(batches)
             self._count(batches, context.learner)
         self.waited += fresh // buffer.n_envs
-        self.cursor, self.last, self.is_checked = buffer.added, self._digest(buffer, buffer.added), True
+        self.cursors[buffer.identity] = buffer.added
         horizon = 1 / max(1 - self.settings.common.gamma, 1 / _LONGEST_HORIZON)
         largest_return = max(horizon * counts.lasting, counts.largest) or 1
         if (scale := self.settings[DeepSettings].prior_scale * _WIDTH * largest_return) != self.scale:

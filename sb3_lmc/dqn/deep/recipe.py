@@ -19,27 +19,28 @@ _OF_MINIBATCHES = (
 )
 
 
-def obstacle(settings: Configuration) -> str | None:
+def obstacle(settings: Configuration, is_factored: bool = False) -> str | None:
     """The setting, if there is one, with which Q is no linear function whose posterior the counts give."""
     common = settings.common
     found = {
         "input_code": common.input_code != "tiles",
         "net_arch": common.net_arch != [],
         "n_steps": common.n_steps > 1,
-        "action_heads": common.action_heads != "joint",
+        "action_heads": is_factored,
         "prior_scale": not settings[DeepSettings].prior_scale,
         "lr_scale": settings.values["lr_scale"] != "curvature",
     }
     return next((name for name in (*found, *_BEYOND_A_TABLE) if found.get(name, settings.flat[name])), None)
 
 
-def why_not_counted(settings: Configuration, foreign: str | None) -> str:
+def why_not_counted(settings: Configuration, is_factored: bool, foreign: str | None) -> str:
     """The warning for an agent that was to sample from counts, and can't."""
-    name = obstacle(settings)
+    name = obstacle(settings, is_factored)
     cause = f"`{name}` is {settings.flat[name]!r}" if name else foreign
     return (
-        f"The deep preset can't sample a linear Q's posterior, because {cause}. It trains on minibatches instead, "
-        'which explores far less. Use "MlpPolicy" with the preset as it is, or `preset="explore"`.'
+        f"The deep preset can't sample a linear Q's posterior, because {cause}. It keeps no counts, and trains on "
+        'minibatches instead, which explores far less. Use "MlpPolicy" with the preset as it is, or '
+        '`preset="explore"`.'
     )
 
 
@@ -60,7 +61,7 @@ def parts(
     settings: Configuration, seed: int, factory: PolicyFactory, earlier: Any, foreign: str | None
 ) -> dict[str, Part]:
     """The posterior, if these settings ask for it and allow it. One that the agent has already keeps its counts."""
-    if not settings[DeepSettings].counted or obstacle(settings) or foreign:
+    if not settings[DeepSettings].counted or obstacle(settings, factory.head.factored) or foreign:
         return {}
     posterior = earlier or Posterior(settings, seed, factory.policy.q_net)
     posterior.configure(settings, seed)

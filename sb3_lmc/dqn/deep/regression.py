@@ -84,7 +84,7 @@ def regression_of(
         random[pair % actions] += varied[pair]
         evidence[pair % actions] += 1.0 if varied[pair] else 1 - _missed(counts[pair])
     usual, precisions, curvature = total / max(varied_count, 1), np.zeros(size), np.zeros(n_rows * actions)
-    stakes = (random + 1 / evidence) / evidence * max(np.abs(values).max(), largest)
+    stakes = (random + 1 / evidence) / evidence * max(np.abs(values).max() if len(values) else 0.0, largest)
     for s in range(states):
         entries, reach = range(problem.starts[s], problem.starts[s + 1]), 0.0
         for k in entries:

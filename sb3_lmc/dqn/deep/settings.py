@@ -66,7 +66,7 @@ def deep(task: Task) -> Values:
     changes = {
         "learning_starts": 0,
         "batch_size": 64,
-        "train_freq": 8,
+        "train_freq": max(8 // task.n_envs, 1),
         "gradient_steps": 128 if has_tiles and task.replay == "own" else 4,
         "n_steps": 1,
         "target_update_gradient_steps": 1,

@@ -392,9 +392,7 @@ class BaseDQN(DQN):
         set_random_seed(seed, using_cuda=self.device.type == "cuda")
         self.action_space.seed(seed)
         if self.env is not None and not try_seed(self.env, seed):
-            self._warn(
-                "The vector env has no `seed` method, so `seed` fixes only the agent. Seed the env as you make it."
-            )
+            self._warn("The vector env has no `seed` method that works, so `seed` fixes only the agent.")
         if "_trainer" in vars(self):
             self.seed = checked(fields_of(*self.recipe.kinds)["seed"], seed)
             self._generators, self._watch = Generators(self.seed), None
@@ -825,7 +823,14 @@ class BaseDQN(DQN):
             self._optimizer.set_rate(
                 optimizer, rate * (self._n_updates + 1) / warmup if self._n_updates < warmup else rate
             )
-        round_ = Round(self._vec_normalize_env, batch_size, remaining, self._prepare, self._is_watched)
+        round_ = Round(
+            self._vec_normalize_env,
+            batch_size,
+            remaining,
+            self._prepare,
+            self._is_watched,
+            self._waiting_checkpoints is not None,
+        )
         try:
             trainer.updates = self._n_updates
             trainer.train(count, round_, vars(self).get("_logger"))

@@ -152,18 +152,15 @@ class Player:
         elif memories is not None:
             numbers = self.actor.explore(situation, memories)
         else:
-            is_bare = state is None and episode_start is None
-            is_lost = state is None and episode_start is not None and not np.any(episode_start)
+            is_lost = state is None and (episode_start is None or not np.any(episode_start))
             numbers, state = self.actor.predict(situation, rows, state, episode_start, deterministic)
-            if deterministic and is_lost and state is not None and masks is not None:
-                raise InputError(
-                    "This policy has a memory, and got no `state` in the middle of an episode. sb3-contrib's masked "
-                    "evaluation drops it, so use a loop of your own. " + HOW_TO_PASS_STATE
+            if deterministic and is_lost and state is not None:
+                dropped = (
+                    "" if masks is None else "sb3-contrib's masked evaluation drops it, so use a loop of your own. "
                 )
-            if deterministic and is_bare and state is not None:
                 raise InputError(
-                    "This policy has a memory of the episode, so `predict` needs `state` or `episode_start`. "
-                    + HOW_TO_PASS_STATE
+                    "This policy has a memory of the episode, so `predict` needs `state` or `episode_start`, and "
+                    f"`state` once an episode has begun. {dropped}{HOW_TO_PASS_STATE}"
                 )
         actions = numbering.actions(np.asarray(numbers))
         return actions if batched else actions.squeeze(0), state
