@@ -281,6 +281,6 @@ def test_mistakes_are_named_before_any_training(agent):
     with pytest.raises(ValueError, match="NoPolicy"):
         make(agent, policy="NoPolicy")
     with pytest.raises(InputError, match="Discrete"):
-        make(agent, gym.make("Pendulum-v1"))
+        make(agent, gym.wrappers.TransformAction(gym.make("Pendulum-v1"), lambda action: action, gym.spaces.Text(3)))
     with pytest.raises(InputError, match="total_timesteps"):
         make(agent).learn(-1)
