@@ -1,14 +1,12 @@
-"""The figures of docs/atari.md. With no argument it gives `speed`, in under three minutes."""
+"""Speed and memory on Atari. With no argument it gives `speed`, in under three minutes."""
 
 import argparse
 import pickle
-import statistics
 import time
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from pathlib import Path
 
 import ale_py
 import gymnasium as gym
@@ -33,16 +31,12 @@ torch.set_num_threads(1)
 warnings.filterwarnings("ignore", "The agent has never seen")
 
 GAMES = ("Alien", "Freeway", "Gravitar", "Hero", "Pitfall", "Qbert", "Solaris", "Venture")
-FREEWAY, UP = "FreewayNoFrameskip-v4", 1
+FREEWAY = "FreewayNoFrameskip-v4"
 EQUAL = {"learning_rate": 1e-4, "batch_size": 32, "gradient_steps": 1, "target_update_interval": 1000}
 EQUAL |= {"max_grad_norm": 10, "exploration_initial_eps": 0.01, "exploration_final_eps": 0.01}
 OURS = {"double_q": False, "loss": "huber", "inverse_temperature": 1e12, "bias_factor": 0.1}
 # Before the clock starts, replay gets this many short episodes, so that a batch's frames and first stacks vary.
 EPISODES, EPISODE_STEPS = 40, 20
-
-
-# The packaged protocol's network.
-UNTRAINED = {"preset": "paper", "net_arch": [], "buffer_size": 100, "policy_kwargs": {"normalize_images": False}}
 
 
 def make_env(env_id: str) -> VecFrameStack:
@@ -153,7 +147,7 @@ def speed(options: argparse.Namespace) -> None:
         for name, (whole, packing) in seconds.items():
             ratio = seconds[next(iter(agents))][0] / whole
             print(f"  {name:18}{whole * 1e3:6.2f} ms a step, {ratio:.2f}x, {packing / whole:.1%} on LZ4", flush=True)
-    of_the_zoo = ("policy", "env_wrapper", "frame_stack", "n_timesteps", "buffer_size")
+    of_the_zoo = ("policy", "env_wrapper", "vec_env_wrapper", "n_timesteps", "buffer_size")
     entry = {name: value for name, value in packaged_config("fg_ulmcdqn")["atari"].items() if name not in of_the_zoo}
     agents = {precision: (ULMCDQN, entry | {"precision": precision}) for precision in precisions}
     print(FREEWAY, "with the packaged protocol of fg_ulmcdqn")
@@ -184,48 +178,11 @@ def operators(options: argparse.Namespace) -> None:
         print(f"{cls.__name__:8}{count.calls} operator calls")
 
 
-def play_freeway(name: str, choose) -> float:
-    """Print the scores of ten whole games, and the share of "up" in them. Return their mean."""
-    env, scores, ups = make_env(FREEWAY), [], []
-    observations = env.reset()
-    while len(scores) < 10:
-        actions = choose(observations)
-        observations, _, _, (info,) = env.step(actions)
-        ups.append(actions[0] == UP)
-        scores += [info["episode"]["r"]] if "episode" in info else []
-    print(f"{name}: {scores}, mean {np.mean(scores):.1f}, up in {np.mean(ups):.1%} of the steps", flush=True)
-    return float(np.mean(scores))
-
-
-def freeway(options: argparse.Namespace) -> None:
-    """The final models in some folders of `sb3-lmc train`. With none, the controls."""
-    if not options.runs:
-        play_freeway("always up", lambda _: np.array([UP]))
-        for seed in range(3):
-            model = ULMCDQN("CnnPolicy", make_env(FREEWAY), seed=seed, **UNTRAINED)
-            play_freeway(f"untrained, seed {seed}", lambda frames, model=model: model.q_values(frames).argmax(1))
-        return
-    means = []
-    for folder in options.runs:
-        model, values = ULMCDQN.load(Path(folder, f"{FREEWAY}.zip"), device=options.device), []
-
-        def choose(observations, model=model, values=values):
-            values.append(model.q_values(observations)[0])
-            return values[-1].argmax(keepdims=True)
-
-        means.append(play_freeway(f"seed {model.seed}", choose))
-        print(
-            f"  Q by action: mean {np.mean(values, 0).round(3)}, deviation over the steps {np.std(values, 0).round(4)}"
-        )
-    print(f"median {statistics.median(means):.1f}")
-
-
-FIGURES = {figure.__name__: figure for figure in (speed, memory, operators, freeway)}
+FIGURES = {figure.__name__: figure for figure in (speed, memory, operators)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", nargs="?", choices=FIGURES, default="speed")
-    parser.add_argument("runs", nargs="*", help="for freeway: folders of `sb3-lmc train`")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--turns", type=int, default=8, help="for speed: each agent's turns, of ten updates each")
     parser.add_argument("--transitions", type=int, default=6000, help="for memory: how many of each game to store")

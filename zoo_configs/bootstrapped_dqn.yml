@@ -53,7 +53,7 @@ atari:
   policy: CnnPolicy
   policy_kwargs: {normalize_images: false}
   env_wrapper: [sb3_lmc.envs.atari.AtariWrapper]
-  frame_stack: 4
+  vec_env_wrapper: sb3_lmc.envs.atari.AtariFrameStack
   n_timesteps: 12500000
   preset: paper
   net_arch: []
@@ -66,3 +66,6 @@ atari:
   learning_rate: 0.0001
   n_heads: 10
   prior_scale: 1.0
+  exploration_initial_eps: 1.0
+  exploration_final_eps: 0.05
+  exploration_steps: 1000000

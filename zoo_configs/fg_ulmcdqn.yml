@@ -90,7 +90,7 @@ atari: &atari
   policy: CnnPolicy
   policy_kwargs: {normalize_images: false}
   env_wrapper: [sb3_lmc.envs.atari.AtariWrapper]
-  frame_stack: 4
+  vec_env_wrapper: sb3_lmc.envs.atari.AtariFrameStack
   n_timesteps: 12500000
   preset: paper
   net_arch: []

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.dqn import policies as sb3
 
 from sb3_lmc import ULMCDQN, EpsilonDQN
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn import CnnPolicy, MultiInputPolicy
-from sb3_lmc.envs.atari import AtariWrapper
+from sb3_lmc.envs.atari import AtariFrameStack, AtariWrapper
 
 gym.register_envs(ale_py)
 IMAGE = spaces.Box(0, 255, (4, 40, 36), np.uint8)
@@ -30,6 +31,26 @@ def test_a_copy_of_the_wrapper_steps_four_frames_too():
     env = copy.deepcopy(AtariWrapper(gym.make("ALE/Freeway-v5")))
     env.reset(seed=0)
     assert np.diff([env.step(1)[4]["episode_frame_number"] for _ in range(2)]) == 4
+
+
+def test_a_game_begins_with_copies_of_its_first_frame_and_a_lost_life_keeps_the_stack():
+    plain, stacked = (make_vec_env("BreakoutNoFrameskip-v4", seed=0, wrapper_class=AtariWrapper) for _ in range(2))
+    stacked = AtariFrameStack(stacked)
+    seen, endings = [plain.reset()[0]] * 4, []
+    stack = stacked.reset()
+    while endings.count("game") < 2:
+        assert np.array_equal(stack[0], np.concatenate(seen[-4:], -1))
+        (frames, _, dones, (info,)), stack = plain.step([2]), stacked.step([2])[0]
+        if dones[0]:
+            endings.append("game" if "episode" in info else "life")
+            seen += [frames[0]] * 3 if "episode" in info else [info["terminal_observation"]]
+        seen.append(frames[0])
+    assert endings == (["life"] * 4 + ["game"]) * 2
+
+
+def test_the_frame_stack_asks_for_its_wrapper():
+    with pytest.raises(InputError, match="AtariWrapper"):
+        AtariFrameStack(make_vec_env("CartPole-v1"))
 
 
 class Speck(gym.Env):

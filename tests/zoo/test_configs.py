@@ -28,7 +28,7 @@ def test_a_model_builds_from_every_entry(algo):
         env_id = STAND_INS.get(name, name)
         configs.check_env_id(env_id)
         # Emulators are slow to start, and games that share an entry differ only in their actions.
-        if "frame_stack" in entry and entry in built:
+        if entry["policy"] == "CnnPolicy" and entry in built:
             continue
         built.append(entry)
         params = configs.overlay(algo, entry, {})
