@@ -7,34 +7,41 @@ import torch
 from torch import Tensor, nn
 
 from sb3_lmc.buffers.actions import ActionNumbers
+from sb3_lmc.exploration.image_cells import ImageCells, bands
 from sb3_lmc.exploration.state_key import _COARSE_CELLS, StateKey
 from sb3_lmc.networks.action_head import best_legal, by_dimension, for_each_choice, outputs_of
 
 _PRIME = 2**31 - 1  # A product of two numbers below it fits in an int64, so no runtime's overflow rules matter.
 
 
-def _bands(cells: int, size: int) -> np.ndarray:
-    """(cells, size): which pixels along one axis `observations.shrunk` adds up into each cell."""
-    starts = np.arange(cells) * size // cells
-    return (np.searchsorted(starts, np.arange(size), "right") - 1 == np.arange(cells)[:, None]).astype(float)
-
-
-class _Shrunk(nn.Module):
-    """`observations.shrunk`, for images of this shape."""
+class _Cells(nn.Module):
+    """`ImageCells`, for images of this shape."""
 
     rows: Tensor
     columns: Tensor
-    divisors: Tensor
+    areas: Tensor
+    starts: Tensor
+    levels: Tensor
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, cells: ImageCells, shape: tuple[int, ...]) -> None:
         super().__init__()
-        rows, columns = _bands(8, shape[1]), _bands(11, shape[2])
-        self.register_buffer("rows", torch.tensor(rows))
-        self.register_buffer("columns", torch.tensor(columns.T.copy()))
-        self.register_buffer("divisors", torch.tensor(32 * shape[0] * np.outer(rows.sum(1), columns.sum(1))))
+        rows, columns = (
+            np.eye(count)[bands(count, size)] for count, size in zip(cells.grid[1:], shape[1:], strict=True)
+        )
+        self.is_grey = cells.grid[0] == 1
+        arrays = {
+            "rows": rows.T.copy(),
+            "columns": columns,
+            "areas": shape[0] // cells.grid[0] * np.outer(rows.sum(0), columns.sum(0)),
+            "starts": np.arange(0, cells.levels.size, cells.levels.shape[1]),
+            "levels": (cells.levels * cells.counted()[:, None]).ravel().astype(np.int64),
+        }
+        for name, array in arrays.items():
+            self.register_buffer(name, torch.tensor(array))
 
     def forward(self, images: Tensor) -> Tensor:
-        return (self.rows @ images.double().sum(1) @ self.columns / self.divisors).long()
+        pixels = images.double().sum(1) if self.is_grey else images.double()
+        return self.levels[(self.rows @ pixels @ self.columns / self.areas).long().flatten(1) + self.starts]
 
 
 class StateHash(nn.Module):
@@ -54,7 +61,8 @@ class StateHash(nn.Module):
         super().__init__()
         self.names, self.images = list(key.layout.names), list(key.images)
         self.shrink = nn.ModuleList(
-            nn.Identity() if key.images[name] else _Shrunk(key.layout.forms[name][0]) for name in self.images
+            _Cells(key.cells[name], key.layout.forms[name][0]) if name in key.cells else nn.Identity()
+            for name in self.images
         )
         exact, jittered = np.flatnonzero(key.exact & ~key.jittered), np.flatnonzero(key.jittered)
         self.kinds = (len(exact) > 0, len(jittered) > 0, len(key.reals) > 0)
@@ -62,7 +70,9 @@ class StateHash(nn.Module):
         size = np.maximum(abs(key.description.low - key.origin), abs(key.description.high - key.origin))[exact]
         edges = [key.table.upper[key.table.starts[d] : key.table.starts[d + 1]] for d in jittered] if key.table else []
         depth = max(map(len, edges), default=0)
-        pixels = sum(np.prod(key.layout.forms[name][0]) if key.images[name] else 8 * 11 for name in self.images)
+        pixels = sum(
+            np.prod(key.cells[name].grid if name in key.cells else key.layout.forms[name][0]) for name in self.images
+        )
         width = len(exact) + len(jittered) + len(key.reals) + int(pixels)
         arrays = {
             "origin": key.origin.astype(float),

@@ -177,6 +177,8 @@ def langevin_default(task: Task) -> Values:
     changes |= (_control(task) if task.is_control() else {}) | (FACTORED if task.is_factored() else {})
     if task.extractor != "none":
         changes |= behind_an_extractor(task)
+    if task.extractor == "cnn" and not task.is_factored():  # Its few updates must carry a reward further.
+        changes |= {"n_steps": 10, "average_over": 500}
     return replaced(without_epsilon(task), changes)
 
 

@@ -6,6 +6,8 @@
    is not asked of one that forgets its value at each step.
 4. One that the agent moves is state, unless nearly all of its changes go one way, as a battery's do.
 5. Nor is a pair that turns by itself, as a clock's sine and cosine do. To rule 2 it might seem moved.
+6. Nor, despite rule 1, is one that changes only at one particular step of a coordinate that is left out, whatever the
+   action. The higher digits of a counter do.
 
 Dependence is a χ² test at p < 1e-6, made within each of the coordinate's own values. So it also holds for actions that
 are not random: a policy may react to a die, but the next throw doesn't depend on the action.
@@ -21,7 +23,7 @@ STATE, MOVED, ONE_WAY, UNMOVED = range(4)
 _OFTEN, _BINS, _SIGNIFICANCE, _ONE_WAY_SHARE = 0.1, 6, 1e-6, 0.95
 _MOST_CAUSES = 24  # that rule 3 tries in one pass
 _FEWEST_STEPS = 500  # With fewer, the tests would miss too much, and all coordinates count as state.
-_MOST_PAIRED = 512
+_MOST_PAIRED, _FEWEST_CARRIES = 512, 4
 
 
 def _binned(values: np.ndarray, most: int) -> np.ndarray:
@@ -60,6 +62,24 @@ def _turning(now: np.ndarray, then: np.ndarray, among: list[int]) -> list[int]:
     return [d for d, found in zip(among, (np.minimum(explained, explained.T) > 0.999).any(1), strict=True) if found]
 
 
+def _carried(now: np.ndarray, then: np.ndarray, found: np.ndarray, choices: list[np.ndarray]) -> list[int]:
+    """The coordinates of rule 6, from observations that are snapped to their levels."""
+    changed, carried = now != then, []
+    causes = np.flatnonzero(found == UNMOVED)
+    left = set(np.flatnonzero((found == STATE) & (changed.sum(0) >= _FEWEST_CARRIES)).tolist())
+    while len(causes):
+        steps, new = now[:, causes] + 1j * then[:, causes], []
+        for d in left:
+            at = steps[changed[:, d]]
+            shared = (at == at[0]).all(0) & (at[0].real != at[0].imag)
+            chances = (steps[:, shared] == at[0, shared]).mean(0) ** (len(at) - 1)
+            effect, everywhere = changed[:, d].astype(int), np.zeros(len(now), int)
+            if (chances < _SIGNIFICANCE).any() and not any(_depends(effect, one, everywhere) for one in choices):
+                new.append(d)
+        carried, causes, left = carried + new, np.array(new), left - set(new)
+    return carried
+
+
 def roles(
     description: Description, now: np.ndarray, then: np.ndarray, actions: np.ndarray, earlier: np.ndarray | None = None
 ) -> np.ndarray:
@@ -71,9 +91,10 @@ def roles(
     if len(now) < _FEWEST_STEPS:
         return found if earlier is None else earlier
     values, changes, strata, one_way, white = {}, {}, {}, set(), set()
+    snapped = np.empty((2, *now.shape), order="F")
     for d, levels in enumerate(description.levels):
-        before = _snapped(now[:, d], levels)
-        change = _snapped(then[:, d], levels) - before
+        snapped[:, :, d] = before, after = _snapped(now[:, d], levels), _snapped(then[:, d], levels)
+        change = after - before
         if (moves := np.count_nonzero(change)) >= _OFTEN * len(now):
             # A clock's steps differ by rounding, which depends on the time.
             steps = np.round(change / np.median(np.abs(change[change != 0])) * 50)
@@ -96,6 +117,7 @@ def roles(
         moved |= set(new)
     for d in values:
         found[d] = UNMOVED if d not in moved else ONE_WAY if d in one_way else MOVED
+    found[_carried(snapped[0], snapped[1], found, choices)] = UNMOVED
     return found
 
 

@@ -7,12 +7,14 @@ import numpy as np
 
 from sb3_lmc.common.checks import InputError, integer
 from sb3_lmc.exploration.coordinates import Description
-from sb3_lmc.exploration.observations import Layout, as_rows, hashes, is_image, parts, shrunk, stir
+from sb3_lmc.exploration.image_cells import ImageCells
+from sb3_lmc.exploration.observations import Layout, as_rows, hashes, is_image, parts, stir
 from sb3_lmc.exploration.state_key import StateKey
 from sb3_lmc.jit.kernels import kernel
 
 # Counts share one table, so their memory doesn't grow. Observations that collide look a little older than they are.
 TABLE_SIZE = 2**22
+_SHRINK = ImageCells.coarse()
 
 
 class Novelty(ABC):
@@ -133,7 +135,7 @@ class FrameCounts(ExactCounts):
     """
 
     def places(self, observations: Any) -> np.ndarray:
-        images = [shrunk(part) for part in parts(observations) if is_image(part.shape[1:], part.dtype)]
+        images = [_SHRINK(part) for part in parts(observations) if is_image(part.shape[1:], part.dtype)]
         if not images:
             raise InputError('`novelty="frames"` needs uint8 images of 16 pixels a side or more. Use "auto".')
         return super().places(dict(enumerate(images)))

@@ -30,14 +30,6 @@ def is_image(shape: tuple[int, ...], dtype: Any) -> bool:
     return np.dtype(dtype) == np.uint8 and len(shape) == 3 and min(shape[1:]) >= 16
 
 
-def shrunk(images: np.ndarray) -> np.ndarray:
-    """A batch of images as 8 by 11 cells of 8 grey levels, as in Go-Explore (Ecoffet et al. 2021)."""
-    rows, columns = (np.arange(cells) * size // cells for cells, size in zip((8, 11), images.shape[2:], strict=True))
-    sums = np.add.reduceat(np.add.reduceat(images.sum(1, dtype=np.int32), rows, 1), columns, 2)
-    areas = np.outer(np.diff(rows, append=images.shape[2]), np.diff(columns, append=images.shape[3]))
-    return (sums // (32 * images.shape[1] * areas)).astype(np.uint8)
-
-
 class Layout:
     """Lays the parts of an observation side by side, in the order of their names, as one row of coordinates.
 

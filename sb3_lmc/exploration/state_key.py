@@ -5,16 +5,33 @@ from typing import Any
 import numpy as np
 
 from sb3_lmc.exploration.coordinates import FEW_LEVELS, Description
+from sb3_lmc.exploration.image_cells import ImageCells
 from sb3_lmc.exploration.influence import ONE_WAY, UNMOVED
 from sb3_lmc.exploration.levels import LevelTable
-from sb3_lmc.exploration.observations import Layout, hashes, recur, shrunk
+from sb3_lmc.exploration.observations import Layout, hashes, recur
 
 _COARSE_CELLS = 16  # across a real coordinate's range, so that states recur within an episode
 _IMAGE_WEIGHT = 100  # An image counts as this many coordinates.
 
 
+def _read_image(then: np.ndarray, steps: Any, earlier: ImageCells | None) -> tuple[ImageCells | None, bool]:
+    """The finest form in which these images recur, with None for their own bytes, and whether there is such a form.
+
+    :param steps: The images before them and the actions between, or None.
+    """
+    # A large grid of categories has the form of an image, but would shrink to a single shade.
+    if then.max() < FEW_LEVELS or recur(then):
+        return None, True
+
+    def of_the_state(cells: ImageCells) -> ImageCells:
+        return cells if steps is None else cells.with_roles(steps[0], then, steps[1], earlier)
+
+    fine = of_the_state(ImageCells.fine(then, earlier))
+    return (fine, True) if recur(fine(then)) else (of_the_state(ImageCells.coarse()), False)
+
+
 class StateKey:
-    """Levels count exactly, and real numbers by their cell. An image counts exactly if images recur, or else shrunken.
+    """Levels count exactly, real numbers by their cell, and an image in the finest form in which images recur.
 
     Build one with `StateKey.of`. These arguments are plain data, which `state_dict` gives back.
 
@@ -22,7 +39,8 @@ class StateKey:
     :param with_images: Whether images are among the coordinates. They are counted as images anyway.
     :param described: The fields of the coordinates' `Description`.
     :param counted: Which coordinates are part of the state, and `exact` which of those are counted by their level.
-    :param images: For each image, whether it is counted exactly.
+    :param images: For each image, whether it is counted in a form that tells states apart.
+    :param cells: The fields of the `ImageCells` of each image that is not counted by its bytes.
     :param categorical: The part of `exactness` that is for states made of many things at once, such as a view of a
         grid. The rest is for states that are an index, in any form.
     :ivar reals: The coordinates that are counted by cells.
@@ -38,7 +56,10 @@ class StateKey:
         exact: np.ndarray,
         images: dict[Any, bool],
         categorical: float = 0.0,
+        cells: dict[Any, tuple] | None = None,
     ) -> None:
+        self.cells = {name: ImageCells.coarse() for name, is_sharp in images.items() if not is_sharp}
+        self.cells |= {name: ImageCells(*fields) for name, fields in (cells or {}).items()}
         self.layout, self.description = Layout(forms, with_images), (description := Description(**described))
         self.counted, self.exact, self.images, self.categorical = counted, exact, images, categorical
         self.origin, self.reals = description.origin() * counted, np.flatnonzero(counted & ~exact)
@@ -47,14 +68,27 @@ class StateKey:
         self.jittered = exact & description.jittered
         jittered = [one if flag else one[:0] for one, flag in zip(description.levels, self.jittered, strict=True)]
         self.table = LevelTable(jittered, self.origin) if self.jittered.any() else None
-        self.is_whole = bool(exact.all() and self.table is None and all(images.values()))
+        self.is_whole = bool(exact.all() and self.table is None and not self.cells)
         sharp = np.count_nonzero(exact & (description.counts() > 1)) + _IMAGE_WEIGHT * sum(images.values())
         blurred = len(self.reals) + _IMAGE_WEIGHT * (len(images) - sum(images.values()))
         self.exactness = float(sharp / (sharp + blurred)) ** 2 if blurred else 1.0
 
     @classmethod
-    def of(cls, layout: Layout, description: Description, counted: np.ndarray, sample: Any) -> "StateKey":
-        """The key that counts these coordinates, and any images. A `sample` of observations shows what recurs."""
+    def of(
+        cls,
+        layout: Layout,
+        description: Description,
+        counted: np.ndarray,
+        sample: Any,
+        steps: tuple[Any, np.ndarray] | None = None,
+        earlier: "StateKey | None" = None,
+    ) -> "StateKey":
+        """The key that counts these coordinates, and any images. A `sample` of observations shows what recurs.
+
+        :param steps: The observations before the sample's, and the actions between. They show which parts of an image
+            to leave out.
+        :param earlier: The key so far. What it has found of an image is kept where the sample agrees.
+        """
         counted, counts, rows = (
             counted.copy(),
             description.counts(),
@@ -64,10 +98,12 @@ class StateKey:
             counted[layout.slices[name]] = False
         many = counted & (counts > FEW_LEVELS)
         exact = counted & (counts > 0) & (~many | (many.any() and recur(rows[:, many])))
-        pixels = {name: layout.part(sample, name) for name in layout.images}
-        # A large grid of categories has the form of an image, but would shrink to a single shade.
-        images = {name: bool(part.max() < FEW_LEVELS or recur(part)) for name, part in pixels.items()}
-        key = cls(layout.forms, layout.with_images, description.state_dict(), counted, exact, images)
+        images, cells = {}, {}
+        for name in layout.images:
+            own_steps, known = steps and (layout.part(steps[0], name), steps[1]), earlier.cells if earlier else {}
+            found, images[name] = _read_image(layout.part(sample, name), own_steps, known.get(name))
+            cells |= {name: tuple(found)} if found else {}
+        key = cls(layout.forms, layout.with_images, description.state_dict(), counted, exact, images, cells=cells)
         levels = key._levels(rows)
         unusual = np.count_nonzero(levels != np.median(levels, 0), 1).mean() + _IMAGE_WEIGHT * len(images)
         key.categorical = key.exactness * float(np.clip(unusual - 1, 0, 1))
@@ -79,13 +115,15 @@ class StateKey:
         return state | {
             "forms": self.layout.forms,
             "with_images": self.layout.with_images,
+            "cells": {name: tuple(cells) for name, cells in self.cells.items()},
             "described": self.description.state_dict(),
         }
 
     def signature(self) -> tuple:
         """Keys with equal signatures give the same hash to the same state."""
         arrays = (self.exact, self.jittered, self.reals, self.origin, np.array(self.is_whole))
-        return (*(array.tobytes() for array in arrays), *self.images.items())
+        of_images = [cells.levels * cells.counted()[:, None] for cells in self.cells.values()]
+        return (*(array.tobytes() for array in (*arrays, *of_images)), *self.images.items())
 
     def _levels(self, rows: np.ndarray) -> np.ndarray:
         rows = rows if self.table is None else np.where(self.jittered, self.table.nearest(rows), rows)
@@ -93,10 +131,9 @@ class StateKey:
 
     def _with_images(self, rows: np.ndarray, observations: Any) -> dict[int, np.ndarray]:
         found = self.layout.split(rows, self.counted)
-        for name, recurs in self.images.items():
-            found.append(
-                self.layout.part(observations, name) if recurs else shrunk(self.layout.part(observations, name))
-            )
+        for name in self.images:
+            pixels = self.layout.part(observations, name)
+            found.append(self.cells[name](pixels) if name in self.cells else pixels)
         return dict(enumerate(found or [np.zeros((len(rows), 1), np.uint8)]))
 
     def coarse(self, observations: Any) -> Any:
@@ -123,8 +160,11 @@ class StateKey:
             groups["leaves out, since its actions don't move them,"] = ~self.counted & (roles == UNMOVED)
             groups["leaves out, since they only move one way,"] = ~self.counted & (roles == ONE_WAY)
         found = [f"{verb} {self.layout.in_words(group)}" for verb, group in groups.items() if group.any()]
-        for name, recurs in self.images.items():
-            found.append(
-                f"counts {'the image' if name is None else repr(name)} {'exactly' if recurs else 'in a shrunken form'}"
-            )
+        for name in self.images:
+            how = "exactly"
+            if cells := self.cells.get(name):
+                left_out = np.count_nonzero(~cells.counted().reshape(cells.grid).all(0))
+                how = f"shrunk to {cells.grid[1]} by {cells.grid[2]} cells"
+                how += f", less {left_out} that its actions don't change" * bool(left_out)
+            found.append(f"counts {'the image' if name is None else repr(name)} {how}")
         return f"The explorer {'; '.join(found)}."

@@ -175,7 +175,8 @@ def test_a_full_memory_starts_again(remembering):
     assert used == [(count, count) for count in (1, 2, 3, 4, 5, 6, 7, 8, 1, 2)]
 
 
-def test_the_hash_joins_exactly_the_observations_that_the_state_key_joins():
+@pytest.mark.parametrize("recurs", [True, False])
+def test_the_hash_joins_exactly_the_observations_that_the_state_key_joins(recurs):
     rng = np.random.default_rng(0)
 
     def batch(count):
@@ -185,8 +186,10 @@ def test_the_hash_joins_exactly_the_observations_that_the_state_key_joins():
         return {"x": np.stack(levels + noisy, 1), "image": shades.astype(np.uint8)}
 
     now, then, layout = batch(500), batch(500), Layout.of(batch(1), with_images=False)
+    if not recurs:
+        then["image"] = rng.integers(256, size=then["image"].shape, dtype=np.uint8)
     key = StateKey.of(layout, Description.of(layout.rows(now), layout.rows(then)), np.arange(5) < 4, then)
-    assert key.jittered.any() and len(key.reals) and key.origin.any() and key.images == {"image": False}
+    assert key.jittered.any() and len(key.reals) and key.origin.any() and key.images == {"image": recurs}
     fresh = batch(600)
     theirs = hashes(key.coarse(fresh)).tolist()
     ours = StateHash(key)({name: torch.tensor(part) for name, part in fresh.items()}).tolist()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from sb3_lmc.exploration.coordinates import Description
+from sb3_lmc.exploration.image_cells import cell_means
 from sb3_lmc.exploration.influence import roles, state_coordinates
 from sb3_lmc.exploration.observations import Layout, hashes
 from sb3_lmc.exploration.state_key import StateKey
@@ -81,3 +82,36 @@ def test_a_range_leaves_out_a_glitch_and_levels_outlast_the_data_that_showed_the
     assert (first.low[0], first.high[0]) == pytest.approx((-1, 1), abs=0.05)
     rows[:, 1] = 8
     assert Description.of(rows[:-1], rows[1:], first).levels[1].tolist() == [0, 1, 2, 8]
+
+
+def test_a_counters_higher_digits_are_left_out_and_a_rare_switch_is_not():
+    parts, actions = walk(0)
+    steps, cells = np.arange(STEPS + 1)[:, None] + 3, parts["cell"]
+    switch = np.cumsum(np.append(0, (cells[:-1, 0] == 6) & (actions == 1)))[:, None] % 2.0
+    parts = {"cell": cells, "digits": steps // [1, 12, 144] % 12.0, "switch": switch}
+    assert key_of(parts, actions)[0].counted.tolist() == [True, False, False, False, True]
+
+
+def test_a_cells_mean_is_that_of_its_pixels():
+    images = np.random.default_rng(0).integers(256, size=(3, 2, 16, 18), dtype=np.uint8)
+    assert np.array_equal(cell_means(images, (2, 4, 3)), images.reshape(3, 2, 4, 4, 3, 6).sum((3, 5)) // 24)
+    assert np.array_equal(cell_means(images, (1, 1, 4))[:, 0, 0, 1], images[..., 4:9].sum((1, 2, 3)) // 160)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("has_counter", [False, True])
+def test_noisy_pictures_are_one_state_if_and_only_if_they_show_the_same_cell(seed, has_counter):
+    parts, actions = walk(seed)
+    cells, rng = parts["cell"][:, 0].astype(int), np.random.default_rng(seed)
+    screens = np.tile(rng.integers(3, 200, size=(3, 1, 37)), (STEPS + 1, 1, 22, 1))
+    screens[:, 0, 3:8] += 50 * (np.arange(37) // 5 == cells[:, None, None])
+    if has_counter:
+        screens[:, :, 18:] = 3 + 240 * (np.arange(STEPS + 1)[:, None, None, None] % 256 >> np.arange(37) // 4 & 1)
+    screens = np.uint8(screens + rng.integers(-3, 4, screens.shape))
+    layout, nothing = Layout.of(screens, with_images=False), np.zeros((STEPS, 0))
+    arguments = (layout, Description.of(nothing, nothing), np.zeros(0, bool))
+    key = StateKey.of(*arguments, screens[1:1501], (screens[:1500], actions[:1500]))
+    states = hashes(StateKey(**key.state_dict()).coarse(screens))
+    commonest = [np.unique(states[cells == cell], return_counts=True)[1].max() for cell in range(7)]
+    assert sum(commonest) >= 0.99 * len(states) and len(set(zip(cells, states, strict=True))) == len(set(states))
+    assert key.categorical == 1 and ("its actions don't change" in key.summary(None)) == has_counter

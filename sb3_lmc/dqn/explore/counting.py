@@ -139,7 +139,8 @@ class Counter:
             layout = Layout.of(then, with_images=False)
             description, counted = Description.of(layout.rows(now), layout.rows(then)), np.ones(layout.width, bool)
         assert description is not None
-        self.key = key = StateKey.of(layout, description, counted, then)
+        steps = (now, sample.actions) if self.settings.state_key is None else None
+        self.key = key = StateKey.of(layout, description, counted, then, steps, earlier)
         self.categorical, self.tabular = key.categorical, key.exactness - key.categorical
         self.unrepeated = min(2 * len(np.unique(digests := hashes(key.coarse(then)))) / len(digests), 1) ** 4
         if self.verbose and survey.total >= 500:
