@@ -3,7 +3,7 @@
 1. A coordinate that changes on under a tenth of the steps is state. It may be a door that nobody has opened yet.
 2. Another is moved by the agent if, at a given value of its own, its change depends on any dimension of the action.
 3. So is one whose change depends on the value of one that the agent moves, as a position's does on a velocity. This
-   is not asked of one that forgets its value at each step.
+   is not asked of a real number that forgets its value at each step.
 4. One that the agent moves is state, unless nearly all of its changes go one way, as a battery's do.
 5. Nor is a pair that turns by itself, as a clock's sine and cosine do. To rule 2 it might seem moved.
 6. Nor, despite rule 1, is one that changes only at one particular step of a coordinate that is left out, whatever the
@@ -110,9 +110,10 @@ def roles(
     moved = {d for d in values if earlier is not None and earlier[d] in (MOVED, ONE_WAY)}
     choices = [_binned(column, FEW_LEVELS) for column in actions.reshape(len(actions), -1).T]
     moved |= {d for d in values.keys() - moved if any(_depends(changes[d], one, strata[d]) for one in choices)}
-    new = sorted(moved)
+    # Within a quantile, a real number's own value still bears on its change. Levels are tested one by one.
+    new, noise = sorted(moved), {d for d in white if not 0 < len(description.levels[d]) <= FEW_LEVELS}
     while new:
-        causes, left = [_binned(values[d], _BINS) for d in new[:_MOST_CAUSES]], sorted(values.keys() - moved - white)
+        causes, left = [_binned(values[d], _BINS) for d in new[:_MOST_CAUSES]], sorted(values.keys() - moved - noise)
         new = [d for d in left if any(_depends(changes[d], cause, strata[d]) for cause in causes)]
         moved |= set(new)
     for d in values:

@@ -66,6 +66,12 @@ def test_a_clocks_sine_and_cosine_are_left_out_though_the_policy_follows_them():
     assert key_of(parts, actions)[0].counted.tolist() == [True, False, False]
 
 
+def test_a_one_hot_position_is_counted_whole_though_either_action_enters_a_cell():
+    parts, actions = walk(0)
+    parts = {"cell": np.eye(7)[parts["cell"][:, 0].astype(int)], "die": parts["die"]}
+    assert key_of(parts, actions)[0].counted.tolist() == [True] * 7 + [False]
+
+
 def test_rounding_does_not_split_a_level():
     actions, place = walk(0)[1], [np.float32(0)]
     for action in actions:
