@@ -84,5 +84,6 @@ class MeanImages(nn.Module):
     def forward(self, observations: Any) -> Any:
         named = observations if isinstance(observations, dict) else {None: observations}
         pairs = zip(self.image_keys, self.buffers(), strict=True)
-        named = named | {key: (named[key] - mean).mul_(self.GAIN) for key, mean in pairs}
+        # Subtracting from bytes would take a slow path, and a second array.
+        named = named | {key: named[key].to(mean.dtype, copy=True).sub_(mean).mul_(self.GAIN) for key, mean in pairs}
         return named.get(None, named)

@@ -6,9 +6,11 @@ import gymnasium as gym
 import optuna
 import pytest
 import yaml
+from stable_baselines3.common.env_util import make_vec_env
 
 import sb3_lmc.envs.minatar  # noqa: F401
 from sb3_lmc.common.checks import InputError
+from sb3_lmc.envs.atari import AtariFrameStack, AtariWrapper
 from sb3_lmc.experiments.training import build
 from sb3_lmc.persistence.saving import setting_names
 from sb3_lmc.zoo import configs, search_spaces
@@ -85,3 +87,23 @@ def test_a_config_may_be_python():
     assert configs.read_config("mine.py") == {"default": {"gamma": 0.5}}
     with pytest.raises(InputError, match="must define a dict called `hyperparams`"):
         configs.read_config("json")
+
+
+@pytest.fixture(scope="module")
+def freeway():
+    return AtariFrameStack(make_vec_env("ale_py:FreewayNoFrameskip-v4", wrapper_class=AtariWrapper))
+
+
+@pytest.mark.parametrize("algo", [algo for algo in OURS if "atari" in configs.packaged_config(algo)])
+def test_each_atari_entry_starts_on_several_seeds(algo, freeway):
+    """Freeway's bright screen has the largest curvature. With no warm-up, `lmcdqn`'s values explode at once there."""
+    config = configs.packaged_config(algo)
+    entry = config.get("FreewayNoFrameskip-v4", config["atari"]) | {"buffer_size": 100, "learning_starts": 40}
+    of_the_zoo = ("env_wrapper", "vec_env_wrapper", "frame_stack", "n_envs", "n_timesteps")
+    settings = {name: value for name, value in entry.items() if name not in of_the_zoo}
+    for seed in (1, 2):
+        model = algorithm_class(algo)(env=freeway, seed=seed, **settings).learn(8)
+        screen = model.replay_buffer.sample(1).observations.numpy()
+        before = abs(model.q_values(screen)).max()
+        model.train(5, 2)
+        assert abs(model.q_values(screen)).max() < 10 * before + 1
