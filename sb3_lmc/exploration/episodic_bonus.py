@@ -36,9 +36,9 @@ class EpisodicBonus:
 
     `rarity` is the share of all steps that change the observation, over that share for the action: opening a door is
     worth more than turning round. It is at most 1 if this action has already led the episode to the same kinds of
-    thing, so carrying a ball about earns little.
+    object, so carrying a ball about earns little.
 
-    `surprise` is 0 unless the step shows a kind of thing that is new to its episode, such as an open red door. Then it
+    `surprise` is 0 unless the step shows a kind of object that is new to its episode, such as an open red door. Then it
     is 1/√(the share of episodes that have shown the rarest such kind), and at most 10. A new context adds half as much.
 
     :ivar reach: The coordinates whose values are an observation's context. See `within_reach`.
@@ -67,11 +67,11 @@ class EpisodicBonus:
     def bonuses(
         self, envs: list[int], starts: list[bool], now: Any, then: Any, actions: list[tuple[int, ...]], bonus: float
     ) -> np.ndarray:
-        """The bonuses of steps in order, from batches of their observations. `starts` marks an episode's first.
+        """The bonuses of steps in order, from batches of their observations. `starts` flags an episode's first.
 
         :param actions: Each step's choices, as for `within_reach`. An action is as rare as the rarest of them.
         """
-        marks, steps, changes = [], self.steps, self.changes
+        bonuses, steps, changes = [], self.steps, self.changes
         all_steps, all_changes = sum(steps), sum(changes)
         kinds, earlier = kinds_in(then), None
         contexts = self.contexts(then).tolist() if len(self.reach) else None
@@ -88,17 +88,17 @@ class EpisodicBonus:
                 steps[choice] += 1
                 changes[choice] += changed
                 rarity = max(rarity, all_changes * steps[choice] / (all_steps * changes[choice]))
-            mark = IDLE if not changed and rarity >= _RARE else 0.0
+            found = IDLE if not changed and rarity >= _RARE else 0.0
             if following not in seen:
                 together = hash(shown := frozenset(kinds[row].tolist()))
-                mark = min(rarity, 1) if (*action, together) in seen else rarity
+                found = min(rarity, 1) if (*action, together) in seen else rarity
                 if together not in seen:
-                    mark += bonus * self._surprise(seen, shown)
+                    found += bonus * self._surprise(seen, shown)
                 if contexts and (context := contexts[row] % KINDS + KINDS) not in seen:
-                    mark += bonus / 2 * self._surprise(seen, [context])
+                    found += bonus / 2 * self._surprise(seen, [context])
                 seen.update((following, together, (*action, together)))
-            marks.append(mark)
-        return np.array(marks, np.float32)
+            bonuses.append(found)
+        return np.array(bonuses, np.float32)
 
     def state_dict(self) -> dict[str, Any]:
         keys = ("seen", "lengths", "steps", "changes", "episodes", "reach", "episodes_with")

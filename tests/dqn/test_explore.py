@@ -244,7 +244,7 @@ def test_q_values_measure_from_the_best_legal_action():
 
 
 def test_stepping_back_warns_where_no_other_role_could_take_over():
-    with pytest.warns(UserWarning, match="plays every episode, and ignores `step_back`"):
+    with pytest.warns(UserWarning, match="is an exploring one, and ignores `step_back`"):
         explore(Lottery(), explore_share=1, step_back=0.5)
 
 

@@ -1,4 +1,4 @@
-"""The explore preset's actor: each episode is the explorer's or the task's, and neither repeats itself for ever."""
+"""The explore preset's actor: an episode explores or follows Q, and a loop breaker keeps both from going in circles."""
 
 import math
 import warnings
@@ -48,18 +48,18 @@ def _mean_and_error(returns: list[float]) -> tuple[float, float]:
 
 
 class ExplorerActor(Actor):
-    """The explorer maximises W / max|W| + `task_weight` Q / (the size of Q), and the other role Q.
+    """A task episode maximises Q. An exploring episode maximises W / max|W| + `task_weight` Q / (the size of Q).
 
-    The explorer first takes any action that has hardly been tried in this context: W, a network, has no reason to
-    think well of one.
+    W is the intrinsic value network. An exploring episode first takes any action that has hardly been tried in this
+    context, since a network has no reason to rate one highly. docs/explorer.md has the equations.
 
-    In both roles the loop breaker takes from an action's score `loop_breaker` times the spread of the scores, for each
-    time beyond the allowed repeats that the episode has taken it in this state. Factored heads get both rules in
-    each dimension.
+    In both kinds of episode the loop breaker lowers an action's score by `loop_breaker` times the range of the scores,
+    for each time beyond the allowed repeats that the episode has taken it in this state. Factored heads get both rules
+    in each dimension.
 
-    :ivar returns: The latest: of the explorer, and of the other role under each number of allowed repeats.
-    :ivar paid: For each of the explorer's latest episodes, whether a step that didn't end it paid.
-    :ivar owed: The steps that the policy without memory is short of its share.
+    :ivar returns: The latest returns of exploring episodes, and of task episodes under each number of allowed repeats.
+    :ivar paid: For each of the latest exploring episodes, whether it earned a reward before its last step.
+    :ivar owed: How many steps the deployed policy is short of its share of the task episodes' steps.
     """
 
     def __init__(self, explorer: Explorer) -> None:
@@ -74,7 +74,7 @@ class ExplorerActor(Actor):
         return min(2 * paid, 1) * self.explorer.counter.unrepeated * self.explorer.counter.categorical
 
     def share(self) -> float:
-        """The chance that an episode is the explorer's."""
+        """The probability that a new episode is an exploring one."""
         settings = self.explorer.settings
         given_up = settings.step_back * settings.explore_share * self._density()
         return (settings.explore_share - given_up) / (1 - given_up)
@@ -177,7 +177,7 @@ class ExplorerActor(Actor):
         return list(self.returns[repeats])[-(_DEPLOYED_WINDOW if repeats == NO_LIMIT else _WINDOW // 2) :]
 
     def best_repeats(self) -> int:
-        """The allowed repeats that have lately earned most. The fewest win unless more lead by a standard error."""
+        """The allowed repeats with the best recent mean return. To beat 0 takes a lead of one standard error."""
 
         def worth(repeats: int) -> float:
             mean, error = _mean_and_error(latest) if (latest := self._latest(repeats)) else (-np.inf, 0.0)
@@ -225,7 +225,7 @@ class ExplorerActor(Actor):
         return found | {"rollout/explorer_share": self.share()}
 
     def advice(self) -> str | None:
-        """That memory would earn more, if by two standard errors and by a fifth of the range of the returns."""
+        """A message if `memory=True` would earn more, by two standard errors and a fifth of the returns' range."""
         own, others = self._latest(NO_LIMIT), self._latest(self.best_repeats())[-_DEPLOYED_WINDOW:]
         if self.explorer.settings.memory or not self._weight() or min(len(own), len(others)) < _FEWEST_TO_COMPARE:
             return None

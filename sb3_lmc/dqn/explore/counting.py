@@ -124,7 +124,7 @@ class Counter:
             then = self.selected(observations_at(buffer, piece, NEXT))
             if not is_counted:
                 self._count(buffer, piece, then)
-            self._mark(buffer, piece, then)
+            self._store_bonuses(buffer, piece, then)
         if self.first_reward_step < 0 and len(paid := np.flatnonzero(buffer.rewards.take(fresh) > 0)):
             self.first_reward_step = survey.total - len(fresh) + int(paid[0]) + 1
 
@@ -172,7 +172,7 @@ class Counter:
         if len(firsts := slots[self._starts(buffer, slots)]):
             self.novelty.observe(self.selected(observations_at(buffer, firsts, CURRENT)))
 
-    def _mark(self, buffer: Any, slots: np.ndarray, then: Any) -> None:
+    def _store_bonuses(self, buffer: Any, slots: np.ndarray, then: Any) -> None:
         """Give these transitions their episodic bonuses, and note each as an example of its pair."""
         buffer.marks.put(slots, 1)
         if self.key is None or not self.key.exactness:

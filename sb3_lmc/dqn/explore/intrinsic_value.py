@@ -36,7 +36,8 @@ def _mean(values: np.ndarray) -> float:
 class Explorer(BatchTransform, UpdateHook):
     """The intrinsic value W is the discounted sum of the bonus b (1 - γ) / mean(b), and so stays near 1.
 
-    It never sees a reward. The episodic heuristics act in proportion to the state key's `categorical`.
+    This is the intrinsic value network, and it never sees a reward. Replay keeps each step's episodic bonus in
+    `marks`. The episodic heuristics act in proportion to the state key's `categorical`.
 
     :param counter: Keeps the state key, the counts and each transition's episodic bonus.
     :param policy: W's networks and optimizer, or None if no episode is the explorer's.
@@ -89,13 +90,13 @@ class Explorer(BatchTransform, UpdateHook):
             batches.margins = settings.imitation_margin * unit * shares
         if settings.novelty_weight:
             trail, weights = buffer.trail(batches.slots, buffer.n_steps, buffer.gamma)
-            marks = np.sqrt(np.maximum(buffer.marks.take(trail), 0))  # or discoveries would drown the plain new states
+            roots = np.sqrt(np.maximum(buffer.marks.take(trail), 0))  # or discoveries would drown the plain new states
             rate = min(_FAST * len(batches.actions), 1) if self.mean_square else 1
-            self.mean_mark += rate * (_mean(marks[0]) - self.mean_mark)
-            self.mean_square += rate * (_mean(np.square(marks[0])) - self.mean_square)
+            self.mean_mark += rate * (_mean(roots[0]) - self.mean_mark)
+            self.mean_square += rate * (_mean(np.square(roots[0])) - self.mean_square)
             deviation = math.sqrt(max(self.mean_square - self.mean_mark**2, 1e-4))
             weights *= buffer.dones.take(trail) <= buffer.timeouts.take(trail)
-            gains = ((marks - self.mean_mark) * weights).sum(0)
+            gains = ((roots - self.mean_mark) * weights).sum(0)
             batches.returns = batches.returns + settings.novelty_weight * unit / deviation * gains
 
     def after_update(self, batches: Batches, context: Context) -> None:

@@ -31,11 +31,11 @@ def unused(settings: Configuration) -> Iterator[Unused]:
             *["discovery_bonus"] * bool(own.novelty_weight),
         }
         names = tuple(sorted(fields_of(ExploreSettings).keys() - used))
-        yield Unused(names, "No episode is the explorer's", 'Use `preset="explore"`, or raise `explore_share`')
+        yield Unused(names, "There are no exploring episodes", 'Use `preset="explore"`, or raise `explore_share`')
     if own.imitation_margin and not settings.common.best_share:
         yield Unused(("imitation_margin",), "The agent keeps no best episodes", "Raise `best_share`")
     if own.explore_share == 1:
-        yield Unused(("step_back",), "The explorer plays every episode", "Lower `explore_share`")
+        yield Unused(("step_back",), "Every episode is an exploring one", "Lower `explore_share`")
     if own.is_on() and settings.common.resample == "episode":
         yield Unused(("resample",), "The explorer acts with the newest weights", 'Set `resample="step"`')
 

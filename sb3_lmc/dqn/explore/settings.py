@@ -39,7 +39,7 @@ class ExplorerKwargs(PartSettings):
     explorer_steps: int | None = setting(
         None,
         Field(ge=1, le=100),
-        "The bonuses that its returns sum. By default 5 for categorical observations, else 1.",
+        "The n of that network's n-step returns. By default 5 for categorical observations, else 1.",
     )
     bonus_power: float | None = setting(
         None,
@@ -47,7 +47,10 @@ class ExplorerKwargs(PartSettings):
         "The bonus is the novelty to this power. By default 1/2 for categorical observations, else 1.",
     )
     loop_breaker: float = setting(
-        0.0, SIZE, "On categorical observations, how much an action's score falls each time that an episode repeats it."
+        0.0,
+        SIZE,
+        "On categorical observations, how much an action's score falls each time that an episode takes it again in "
+        "the same state, as a share of the gap between the highest and the lowest score.",
     )
     novelty_weight: float = setting(
         0.0, SIZE, "On categorical observations, the weight of the episodic bonus in Q's rewards."
@@ -59,21 +62,25 @@ class ExplorerKwargs(PartSettings):
         0.0,
         SIZE,
         "On categorical observations, how far an action of the best episodes should lead all others, as a share of the "
-        "largest reward. Their detours are left out.",
+        "largest reward. Steps that only led back to the same state are not imitated.",
     )
     discovery_bonus: float = setting(
-        20.0, SIZE, "On categorical observations, the episodic bonus for a new kind of object. A new state gets 1."
+        20.0,
+        SIZE,
+        "On categorical observations, the weight of the bonus for seeing a kind of object for the first time in an "
+        "episode, such as an open door. The bonus for a state that is new to the episode is about 1.",
     )
     first_tries: int = setting(
         8,
         Field(ge=0, le=255),
-        "How often the explorer tries each action with the same objects within reach, before it trusts its network. "
-        "From an observation that is an index, it tries each once.",
+        "How many times exploring episodes try each action next to the same objects, before they follow the intrinsic "
+        "value network there. If the observation is one index, they try each action once in each state.",
     )
     step_back: float = setting(
         0.0,
         Field(ge=0, lt=1),
-        "Where states seldom recur and rewards are dense, the odds of an exploring episode fall by this share.",
+        "The most that the odds of an exploring episode are cut, as a share, in a task whose rewards are dense and "
+        "whose categorical states seldom repeat. Counts add little there.",
     )
 
 
@@ -81,21 +88,29 @@ class ExplorerKwargs(PartSettings):
 class ExploreArguments(PartSettings):
     """The explore preset."""
 
-    explore_share: float = setting(0.0, SHARE, "The share of episodes that the explorer plays.")
-    task_weight: float = setting(0.3, SIZE, "The weight of Q in the explorer's score, beside the intrinsic value's 1.")
+    explore_share: float = setting(
+        0.0, SHARE, "The share of training episodes that follow the intrinsic value network."
+    )
+    task_weight: float = setting(
+        0.3, SIZE, "In exploring episodes, the weight of Q in an action's score. The intrinsic value has the weight 1."
+    )
     novelty: str | Novelty = setting(
-        "auto", _novelty, '"auto", "exact", "cells", "frames", or a `sb3_lmc.exploration.Novelty` of your own.'
+        "auto",
+        _novelty,
+        'How visits are counted: "auto", "exact", "cells", "frames", or your own `sb3_lmc.exploration.Novelty`.',
     )
     state_key: list[str] | Callable[[Any], Any] | None = setting(
         None,
         _state_key,
         "What counts as the state, for novelty and the loop breaker: a list of a Dict observation's names, or a "
-        "function from a batch of observations to a batch of numbers. By default all but clocks, noise and gauges.",
+        "function from a batch of observations to a batch of numbers. By default the agent finds what its "
+        "actions affect, and leaves out clocks, noise and batteries.",
     )
     memory: bool = setting(
         False,
         None,
-        "Keep the loop breaker in the deployed policy. `predict` then needs its `state`, and an export carries it.",
+        "Keep the loop breaker, which avoids repeating an action in the same state, in the deployed policy. "
+        "`predict` then needs its `state` argument, and an export takes and returns a memory tensor.",
     )
     explorer_kwargs: dict[str, Any] | None = setting(
         None, ExplorerKwargs, "The explorer's heuristics, for ablations. Each key replaces the preset's value for it."
