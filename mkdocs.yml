@@ -78,6 +78,10 @@ nav:
       - proofs.md
       - results.md
       - speed.md
+      - results/certificates.md
+      - results/tabular.md
+      - results/linear.md
+      - results/reports.md
       - limits.md
       - architecture.md
       - glossary.md
