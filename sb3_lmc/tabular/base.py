@@ -326,6 +326,7 @@ class TabularAlgorithm(EnvBoundAlgorithm):
             "rule": self._rule,
             "model_id": self._model_id,
             "origin": self._origin,
+            "unconfirmed_env": self._unconfirmed_env,
             "plan_is_current": self._planned == self._counts.version,
             "batch.table": self._batch.table,
             "batch.remaining": self._batch.remaining,

@@ -103,6 +103,8 @@ class CertifiedAlgorithm(TabularAlgorithm):
         assumptions = self._assumptions.sentences()
         if self._simulated:
             assumptions += ("the env's model, from which episodes were simulated, is true to the env",)
+        if reason := self._unconfirmed_env:
+            assumptions += (f"this env behaves like the one that gave the earlier counts, although {reason}",)
         return Certificate(
             certified=self._bound <= self.epsilon,
             bound=self._bound,

@@ -12,7 +12,7 @@ import hashlib
 import os
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import gymnasium as gym
@@ -36,6 +36,8 @@ _ENTRIES = ("step", "reset", "step_async", "step_wait")
 _STORES = {"STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
 _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "popleft", "remove"}
 _MUTATORS |= {"discard", "clear", "fill", "put", "write"}
+# The functions of these packages read no setting of a user's env, and their many names would hide some.
+_LIBRARIES = {"gymnasium", "numpy", "scipy", "stable_baselines3", "torch", *sys.stdlib_module_names}
 # How far into one setting to look.
 _MOST_DEPTH, _MOST_PARTS = 8, 50_000
 
@@ -59,17 +61,29 @@ def _uses(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(named), frozenset(written)
 
 
+def _helpers(function: types.FunctionType, names: Collection[str]) -> list[types.FunctionType]:
+    """The module-level functions that `function` may call by these `names`, apart from those of `_LIBRARIES`."""
+    found = [function.__globals__.get(name) for name in names]
+    found += [vars(one).get(name) for one in found if isinstance(one, types.ModuleType) for name in names]
+    functions = (one for one in found if isinstance(one, types.FunctionType))
+    return [one for one in functions if str(one.__module__).partition(".")[0] not in _LIBRARIES]
+
+
 def _reach(kind: type, entries: Iterable[str]) -> tuple[set[str], set[str]]:
-    """`_uses` for some methods of a class, and all its other methods that they lead to."""
-    named, written, waiting = set(entries), set[str](), list(entries)
-    for name in waiting:
-        for member in (vars(base)[name] for base in kind.__mro__ if name in vars(base)):
-            function = getattr(member, "fget", None) or getattr(member, "func", member)
-            for one in (function, getattr(function, "__wrapped__", None)):
-                if isinstance(one, types.FunctionType):
-                    mentioned, changed = _uses(one.__code__)
-                    waiting += mentioned - named
-                    named, written = named | mentioned, written | changed
+    """`_uses` for some methods of a class, and for all the other methods and helper functions that they lead to."""
+
+    def methods(names: Iterable[str]) -> list[types.FunctionType]:
+        members = (vars(base)[name] for name in names for base in kind.__mro__ if name in vars(base))
+        functions = (getattr(member, "fget", None) or getattr(member, "func", member) for member in members)
+        both = (one for function in functions for one in (function, getattr(function, "__wrapped__", None)))
+        return [one for one in both if isinstance(one, types.FunctionType)]
+
+    named, written = set(entries), set[str]()
+    waiting = methods(named)
+    for function in waiting:
+        mentioned, changed = _uses(function.__code__)
+        waiting += [one for one in (*methods(mentioned - named), *_helpers(function, mentioned)) if one not in waiting]
+        named, written = named | mentioned, written | changed
     return named, written
 
 

@@ -96,12 +96,14 @@ def _between(first: dict[str, Any], second: dict[str, Any], same_model: bool, sa
         # A function's bytecode differs from one Python to the next.
         found = [one for one in found if not one.reason.endswith("arguments")]
         return max([*found, Difference(False, "settings can't be compared across versions of Python")])
-    for kind in ("read", "unread"):
-        for key in sorted(first[kind].keys() & second[kind].keys()):
-            if first[kind][key] != second[kind][key]:
-                found.append(Difference(kind == "read", f"they differ in {key.partition(' ')[2]}"))
-            elif kind == "read" and first[kind][key].endswith(OPAQUE):
-                found.append(Difference(False, f"{key.partition(' ')[2]} can't be compared"))
+    # A description from an earlier release may list as unread an attribute that is now seen to be read.
+    old, new = (one["read"] | one["unread"] for one in (first, second))
+    for key in sorted(old.keys() & new.keys()):
+        is_read = key in first["read"] or key in second["read"]
+        if old[key] != new[key]:
+            found.append(Difference(is_read, f"they differ in {key.partition(' ')[2]}"))
+        elif is_read and old[key].endswith(OPAQUE):
+            found.append(Difference(False, f"{key.partition(' ')[2]} can't be compared"))
     return max(found, key=lambda one: one.certain, default=None)
 
 

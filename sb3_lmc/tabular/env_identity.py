@@ -37,6 +37,8 @@ class EnvBoundAlgorithm(EpisodicAlgorithm):
     _configured: dict[str, str]
     # The last `learn` found the env changed in place. The next looks again, since it may have been put right.
     _env_in_doubt = False
+    # Why the env that gave earlier counts could not be shown to be this one. The certificate lists it as an assumption.
+    _unconfirmed_env: str | None = None
 
     def _trusted_model(self, tested: bool) -> tuple[FiniteMDP | None, str]:
         """The env's model, or else the reason why there is none."""
@@ -176,6 +178,7 @@ class EnvBoundAlgorithm(EpisodicAlgorithm):
     def _take_origin(self, state: dict[str, Any]) -> None:
         """Note where the counts in `state` came from, and whether the present env may be another."""
         model_id, earlier, present = state["model_id"], state.get("origin"), self._present
+        self._unconfirmed_env = state.get("unconfirmed_env")
         if len({self._present_model, model_id} - {None}) > 1:
             raise InputError("The counts come from an env with another model. Use that env, or start a new agent.")
         # Envs that differ among themselves stay refused, unless the user or the env of earlier counts vouches for them.
@@ -200,6 +203,7 @@ class EnvBoundAlgorithm(EpisodicAlgorithm):
             if found.certain:
                 self._other_env = message
             elif not state.get("same_env"):
+                self._unconfirmed_env = found.reason
                 warnings.warn(f"The bounds hold here only if the env is unchanged. {message}", stacklevel=2)
         if self._other_env:
             self._model_id, self._origin = model_id, earlier
@@ -208,5 +212,5 @@ class EnvBoundAlgorithm(EpisodicAlgorithm):
             self._model_id, self._origin = self._present_model or model_id, present
 
     def _excluded_save_params(self) -> list[str]:
-        of_the_env = ["_origin", "_present", "_present_model", "_other_env", "_env_in_doubt"]
+        of_the_env = ["_origin", "_present", "_present_model", "_other_env", "_env_in_doubt", "_unconfirmed_env"]
         return [*super()._excluded_save_params(), "_assumptions", "_configured", *of_the_env]

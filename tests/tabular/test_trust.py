@@ -1,5 +1,6 @@
 """A model is used, and a certificate stands, only for an env that nothing can have changed."""
 
+import copy
 import functools
 import operator
 
@@ -198,6 +199,61 @@ def test_an_untested_table_does_not_make_two_envs_the_same():
     model = BPIUCRL("TabularPolicy", Coin(), **FAST).learn(20)
     with pytest.warns(UserWarning, match="Nothing is certified.*Coin.heads"):
         model.set_env(Coin(heads=0.1))
+
+
+def toss(env):
+    env.tosses += 1
+    return int(env.np_random.random() < env.heads)
+
+
+class Tossed(gym.Env):
+    """Only a function outside the class reads its setting, and writes its running state."""
+
+    observation_space, action_space = gym.spaces.Discrete(2), gym.spaces.Discrete(1)
+
+    def __init__(self, heads=0.5, label="first"):
+        self.heads, self.label, self.tosses = heads, label, 0
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        side = toss(self)
+        return side, float(side), False, False, {}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_setting_that_a_helper_function_reads_is_compared():
+    env = Tossed()
+    model = BPIUCRL("TabularPolicy", env, horizon=2, **FAST).learn(20)
+    model.save("model")
+    assert BPIUCRL.load("model", Tossed()).certificate == model.certificate
+    with pytest.warns(UserWarning, match="Nothing is certified.*Tossed.heads"):
+        assert BPIUCRL.load("model", Tossed(heads=0.1)).certificate.bound == np.inf
+
+    # Earlier releases filed such a setting among those that no step reads.
+    parameters = model.get_parameters()
+    (earlier,) = (origin := copy.deepcopy(parameters["policy"]["origin"]))["envs"]
+    earlier["read"], earlier["unread"] = {}, earlier["read"] | earlier["unread"]
+    with pytest.warns(UserWarning, match="Nothing is certified.*Tossed.heads"):
+        other = BPIUCRL("TabularPolicy", Tossed(heads=0.1), horizon=2, **FAST)
+        other.set_parameters({"policy": parameters["policy"] | {"origin": origin}})
+
+    env.heads = 0.1
+    with pytest.warns(UserWarning, match="Tossed.heads"), pytest.raises(AssumptionError):
+        model.learn(2)
+
+
+def test_a_doubt_about_the_env_stays_among_the_assumptions():
+    model = BPIUCRL("TabularPolicy", Tossed(), horizon=2, **FAST).learn(20)
+    before = model.certificate
+    with pytest.warns(UserWarning, match="only if the env is unchanged"):
+        model.set_env(Tossed(label="second"))
+    model.learn(20).save("model")
+    for one in (model, BPIUCRL.load("model"), BPIUCRL.load("model", Tossed(label="second"))):
+        assert one.certificate.assumptions[:-1] == before.assumptions
+        assert "Tossed.label" in one.certificate.assumptions[-1]
 
 
 def test_counts_of_unknown_origin_get_a_warning_and_train_on():
