@@ -85,10 +85,8 @@ def tabulate(
         start = {"episode_start": np.ones(1, bool)} if getattr(policy, "memory", False) is True else {}
         action, memory = policy.predict(observation, deterministic=True, **start)
         if memory is not None:
-            greedy = " To judge it as plainly greedy on Q, give a function that returns only `predict`'s action."
-            raise InputError(
-                f"The policy carries a `state` from step to step, {NOT_A_TABLE}{greedy * hasattr(policy, 'q_values')}"
-            )
+            advice = " To certify it without its memory, load it with `memory=False`." if start else ""
+            raise InputError(f"The policy carries a `state` from step to step, {NOT_A_TABLE}{advice}")
         return action
 
     greedy = steady_answers(ask, observations, policy.predict if is_hand_written(policy) else None)

@@ -21,7 +21,13 @@ from sb3_lmc.persistence.saving import find_saved
 
 _TABLES = (".csv", ".tsv", ".gz", *PARQUET, ".npy")
 # rl-zoo's names, where they are not the class's.
-_ALIASES = {"ppolstm": "recurrentppo", "ppomask": "maskableppo", "fglmcdqn": "lmcdqn", "fgulmcdqn": "ulmcdqn"}
+_ALIASES = {
+    "ppolstm": "recurrentppo",
+    "ppomask": "maskableppo",
+    "fglmcdqn": "lmcdqn",
+    "fgulmcdqn": "ulmcdqn",
+    "exploredqn": "ulmcdqn",
+}
 # An SB3 file names only its policy's class. Algorithms that share one, as PPO and A2C do, predict alike.
 _BY_POLICY_PACKAGE = {"common": "ppo", "recurrent": "recurrentppo", "maskable": "maskableppo"}
 

@@ -104,11 +104,17 @@ def test_the_table_is_what_predict_plays():
         certify_gap(BPIUCRL("TabularPolicy", one_hot), other, 9, **FAST)
 
 
-def test_an_explore_model_is_refused_with_a_way_out():
-    model = ULMCDQN("MlpPolicy", river(), preset="explore", seed=0)
-    model.predict = lambda *_, **__: (0, ("what the episode has tried",))
-    with pytest.raises(InputError, match=r"carries a `state`.*give a function"):
-        certify_gap(model, river(), 0.1, **FAST)
+def test_a_model_with_a_memory_is_refused_with_advice_that_works():
+    def coded():  # The explore preset keeps a memory only for categorical observations.
+        space = gym.spaces.MultiDiscrete([3] * 4)
+        return gym.wrappers.TransformObservation(river(), lambda state: np.full(4, state), space)
+
+    model = ULMCDQN("MlpPolicy", coded(), preset="explore", memory=True, learning_starts=40, seed=0).learn(60)
+    settings = {"epsilon": 9, "horizon": 4, "reward_range": (0, 1), "max_episodes": 1}
+    with pytest.raises(InputError, match=r"carries a `state`.*load it with `memory=False`"):
+        certify_gap(model, coded(), **settings)
+    model.save("model")
+    assert certify_gap(ULMCDQN.load("model", memory=False), coded(), **settings).certified
 
 
 def test_what_is_not_a_table_is_refused():

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import sb3_lmc.envs.minatar  # noqa: F401
+from sb3_lmc.commands import saved_policies
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.experiments.training import build
 from sb3_lmc.persistence.saving import setting_names
@@ -85,3 +86,7 @@ def test_a_config_may_be_python():
     assert configs.read_config("mine.py") == {"default": {"gamma": 0.5}}
     with pytest.raises(InputError, match="must define a dict called `hyperparams`"):
         configs.read_config("json")
+
+
+def test_certify_takes_each_of_our_names_as_its_algo():
+    assert {name: saved_policies._algorithm(name).__name__ for name in OURS} == OURS
