@@ -22,7 +22,7 @@ class Difference(NamedTuple):
 
 def _name_one(env: gym.Env) -> str:
     inner = env.unwrapped
-    names = [type(layer).__name__ for layer in wrappers.changers(env)]
+    names = wrappers.changer_names(env)
     return " in ".join([inner.spec.id if inner.spec else type(inner).__name__, *names[::-1]])
 
 

@@ -71,14 +71,12 @@ def is_vouched_for(env: Any) -> bool:
 
 def _obstacle(env: vec_env.VecEnv) -> str | None:
     """What may change the innermost envs' steps on their way to the agent."""
-    names, core = wrappers.vector_changers(env), env.unwrapped
-    if isinstance(core, vec_env.DummyVecEnv):
-        names += [type(layer).__name__ for one in core.envs for layer in wrappers.changers(one)]
-    if names:
+    inner = [name for names in in_each_env(env, wrappers.changer_names) for name in names]
+    if names := wrappers.vector_changers(env) + inner:
         return f"the wrapper {names[0]} may change what the env's model says"
-    if not (has_attr(core, "mdp") or has_attr(core, "P")):
+    if not (has_attr(env.unwrapped, "mdp") or has_attr(env.unwrapped, "P")):
         return "the env has neither an `.mdp` nor a `P` table"
-    return None if isinstance(core, vec_env.DummyVecEnv) else wrappers.hidden_change(core)
+    return None
 
 
 def read_model(env: vec_env.VecEnv, horizon: int, tested: bool = False, must_end: bool = False) -> FiniteMDP:

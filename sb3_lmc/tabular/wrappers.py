@@ -39,31 +39,6 @@ def changers(env: gym.Env) -> list[gym.Wrapper]:
     return [layer for layer in layers_of(env)[:-1] if not _only_watches(layer)]
 
 
-def remote_layers(env: vec_env.VecEnv) -> list[list[str]]:
-    """For each env in another process, the names of its wrappers and then its own.
-
-    An env prints as <Wrapper<Wrapper<Env<id>>>>, which is the one view of its layers that always crosses processes.
-    """
-    layers = []
-    for text in env.env_method("__str__"):
-        names = text.rstrip(">").split("<")[1:] or [text]
-        layers.append([*names[:-1], names[-1].removesuffix(" instance")] if " " in names[-1] else names[:-1] or names)
-    return layers
-
-
-def hidden_change(env: vec_env.VecEnv) -> str | None:
-    """What may change the envs of a SubprocVecEnv, or can't be seen from here."""
-    every = remote_layers(env)
-    for layers in every:
-        if names := [name for name in layers[:-1] if name not in _WATCHERS]:
-            return f"the wrapper {names[0]} may change what the env's model says"
-        if sum(name.endswith("TimeLimit") for name in layers[:-1]) > 1:
-            return "the env has an inner time limit, which can't be read from another process"
-    # A name proves little, so the wrappers' modules are looked up too.
-    for layers, outermost, spec in zip(every, env.get_attr("__class__"), env.get_attr("spec"), strict=True):
-        if spec is None and len(layers) > 2:
-            return "the env's inner wrappers can't be identified from another process"
-        modules = [one.entry_point for one in spec.additional_wrappers] if spec else []
-        if not all(name.startswith(_LIBRARIES) for name in modules + [outermost.__module__] * (len(layers) > 1)):
-            return "a wrapper of your own may change what the env's model says"
-    return None
+def changer_names(env: gym.Env) -> list[str]:
+    """The class names of an env's `changers`. Unlike the wrappers, they can be sent from a worker process."""
+    return [type(layer).__name__ for layer in changers(env)]

@@ -86,8 +86,7 @@ def apart(build):
         (patched, "`step` was replaced"),
         (lambda: Monitor(river()), "wrapper Monitor"),
         (lambda: Stingy([river]), "wrapper Stingy"),
-        (lambda: apart(lambda: TimeLimit(gym.make("FrozenLake-v1", max_episode_steps=4), 30)), "inner time limit"),
-        (lambda: apart(lambda: TimeLimit(Monitor(river()), 6)), "wrapper of your own"),
+        (lambda: apart(lambda: TimeLimit(Monitor(river()), 6)), "wrapper Monitor"),
         (lambda: apart(lambda: TransformReward(river(), abs)), "wrapper TransformReward"),
         (lambda: Coin(heads=0.44), "other odds"),
         (lambda: Coin(prize=0.9), "with reward 0.9, which the model rules out"),
@@ -110,6 +109,14 @@ def test_a_model_that_still_holds_is_simulated():
     for env in (TimeLimit(Pond(), 2), Coin(), apart(lambda: TimeLimit(river(), 6))):
         assert BPIUCRL("TabularPolicy", env, simulate=True, **FAST).learn(10**12).certificate.certified
         env.close()
+
+
+def test_the_inner_of_two_time_limits_in_a_worker_is_the_horizon():
+    env = apart(lambda: TimeLimit(gym.make("FrozenLake-v1", max_episode_steps=4), 30))
+    assert BPIUCRL("TabularPolicy", env, simulate=True, **FAST).horizon == 4
+    with pytest.raises(InputError, match="by step 4"):
+        BPIUCRL("TabularPolicy", env, horizon=30, simulate=True, **FAST)
+    env.close()
 
 
 def test_a_model_that_is_edited_between_runs_is_noticed():
