@@ -66,7 +66,7 @@ class FiniteEnv(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Begin an episode, and return its first observation and an empty info.
 
-        :param seed: Fixes the luck of this and later episodes. The env's structure has seeds of its own.
+        :param seed: Seeds the random draws of this and later episodes. The env's structure has seeds of its own.
         :param options: Accepted for Gymnasium's sake.
         """
         super().reset(seed=seed)

@@ -80,8 +80,8 @@ class RiverSwim(FiniteMDPEnv):
         entries = []
         for state in range(n_states):
             entries.append((state, 0, 1.0, max(state - 1, 0), 0.005 * (state == 0)))
-            odds = {0: (0, 0.4, 0.6), last: (0.4, 0.6, 0)}.get(state, (0.05, 0.6, 0.35))
-            entries += [(state, 1, p, state + move, float(state == last)) for move, p in enumerate(odds, -1) if p]
+            probs = {0: (0, 0.4, 0.6), last: (0.4, 0.6, 0)}.get(state, (0.05, 0.6, 0.35))
+            entries += [(state, 1, p, state + move, float(state == last)) for move, p in enumerate(probs, -1) if p]
         super().__init__(continuing_model(entries, n_states, 2, horizon, 0), **kwargs)
 
     def _marks(self) -> dict[int, str]:
@@ -114,10 +114,10 @@ class DoubleChain(FiniteMDPEnv):
 
 
 class RandomMDP(FiniteMDPEnv):
-    """A model drawn from `mdp_seed`: Dirichlet(1) odds over a few successors, and rewards uniform in [0, 1].
+    """A model drawn from `mdp_seed`: Dirichlet(1) probabilities over a few successors, and rewards in [0, 1].
 
     :param n_successors: How many states each action can lead to.
-    :param mdp_seed: Picks the model.
+    :param mdp_seed: Picks the model. Its mean rewards are drawn uniformly.
     :param stationary: If False, each step has transitions and rewards of its own.
     :param termination: The share of outcomes that end the episode.
     :param random_start: Start from a Dirichlet(1) distribution, instead of from state 0.

@@ -48,9 +48,9 @@ class GridWorld(FiniteMDPEnv):
     A move into a wall or off the grid stays put. Any other works with probability 1 - `slip`, and otherwise goes to
     one of the other open neighbours, if there is one. Each step that ends on a goal pays 1.
 
-    :param size: The side of the open grid, 21 by default. The start is its centre, and the goal is at (4 * size // 5, 4
-        * size // 5).
-    :param slip: The chance that a move goes astray.
+    :param size: The side of the open grid, 21 by default. The start is its centre. The goal's row and column are both
+        `4 * size // 5`.
+    :param slip: The chance that a move goes to another neighbour than the chosen one.
     :param text_map: Rows of '.' (floor), '#' (wall), 'S' (start) and 'G' (goal), as one string or a list.
     :param map_file: A UTF-8 file that holds such a map.
     :param kwargs: `observation`, `mapping_seed` and `render_mode`.
@@ -86,8 +86,8 @@ class GridWorld(FiniteMDPEnv):
             targets = [state_at.get((row + down, column + right), state) for down, right in MOVES]
             for action, target in enumerate(targets):
                 others = [other for other in targets if other not in (state, target)] if target != state else []
-                odds = {target: 1 - slip * bool(others)} | {other: slip / len(others) for other in others}
-                entries += [(state, action, p, reached, marks[reached] == "G") for reached, p in odds.items()]
+                probs = {target: 1 - slip * bool(others)} | {other: slip / len(others) for other in others}
+                entries += [(state, action, p, reached, marks[reached] == "G") for reached, p in probs.items()]
         super().__init__(continuing_model(entries, len(marks), len(MOVES), horizon, marks.index("S")), **kwargs)
 
     def _picture(self) -> tuple[np.ndarray, tuple[int, int]]:

@@ -46,15 +46,15 @@ class HardTree(FiniteMDPEnv):
             [(action > 0) | (step >= wait - 1), (state - 1) * n_actions + action + 2, good],
             state,
         )
-        odds = np.where(at_leaf, 0.5, 1.0)
-        odds[self.secret] += gap
+        probs = np.where(at_leaf, 0.5, 1.0)
+        probs[self.secret] += gap
         reward = (state == good) & (step >= wait + depth)
         outcomes = Outcomes(
-            np.tile(np.arange(odds.size), 2),
-            np.append(odds, 1 - odds),
-            np.append(target, np.full(odds.size, bad)),
+            np.tile(np.arange(probs.size), 2),
+            np.append(probs, 1 - probs),
+            np.append(target, np.full(probs.size, bad)),
             np.append(reward, reward),
-            np.zeros(2 * odds.size, bool),
+            np.zeros(2 * probs.size, bool),
         )
         super().__init__(FiniteMDP.from_outcomes(outcomes, nodes + 3, n_actions, horizon), **kwargs)
 

@@ -184,7 +184,7 @@ class VectorAdapter(VecEnv):
         holder = self._holder(method_name)
         call = getattr(holder, method_name) if holder else functools.partial(self.env.unwrapped.call, method_name)
         results = list(call(*args, **kwargs))
-        if method_name == "action_masks":  # An episode's last state may allow nothing, and a reset step takes anything.
+        if method_name == "action_masks":  # A final state may allow no action, but a reset step needs one.
             results = [np.ones_like(mask) if waits else mask for mask, waits in zip(results, self.waiting, strict=True)]
         return [results[index] for index in self._get_indices(indices)]
 
@@ -199,7 +199,7 @@ class VectorAdapter(VecEnv):
 
 
 class PoolAdapter(VectorAdapter):
-    """An envpool pool, which can reset chosen envs at once. It takes a seed only as it is made, so is made again."""
+    """An envpool pool, which can reset chosen envs at once. To change its seed, the pool is rebuilt."""
 
     def __init__(self, env: Any) -> None:
         if env.is_async or env.config["max_num_players"] > 1 or not isinstance(env, VectorEnv):
@@ -245,7 +245,7 @@ def as_vec_env(env: Any, monitor: bool = True) -> Any:
 
 
 def length_limit(env: VecEnv) -> int | None:
-    """The longest episode, as a vector env that has no envs of its own states it."""
+    """The time limit of an envpool pool or a natively vectorised env, which have no `TimeLimit` wrapper to read."""
     if not isinstance(core := env.unwrapped, VectorAdapter):
         return None
     base = core.env.unwrapped

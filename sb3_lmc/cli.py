@@ -12,11 +12,11 @@ from sb3_lmc.common.checks import InputError, suggest
 
 # Each target takes the remaining arguments and returns the exit status. Only the chosen one is imported.
 COMMANDS = {
-    "demo": ("sb3_lmc.commands.demo:main", "train a Langevin agent beside its controls"),
-    "certify": ("sb3_lmc.commands.certify:main", "prove how good a policy is: ours, yours, or one from a log"),
+    "demo": ("sb3_lmc.commands.demo:main", "train a Langevin agent and compare it with baselines"),
+    "certify": ("sb3_lmc.commands.certify:main", "bound how good a policy is, from an env or from a log"),
     "train": ("sb3_lmc.zoo.launcher:train", "train or tune with rl-zoo, from our configs"),
     "enjoy": ("sb3_lmc.zoo.launcher:enjoy", "watch a trained agent with rl-zoo"),
-    "record-video": ("sb3_lmc.zoo.launcher:record_video", "film a trained agent with rl-zoo"),
+    "record-video": ("sb3_lmc.zoo.launcher:record_video", "record a video of an agent with rl-zoo"),
     "sweep": ("sb3_lmc.commands.sweeps:sweep", "run envs x agents x settings x seeds from a file"),
     "report": ("sb3_lmc.commands.sweeps:report", "tables and plots from a sweep's results"),
 }
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"sb3-lmc {command}: the free memory ran out. Give it a smaller problem.", file=sys.stderr)
         return 2
     except Exception:
-        # Python's own status after an exception is 1, which here is an answer: not proved, or not all runs finished.
+        # Python would exit with 1, which our commands use to mean "not proved" or "some runs crashed".
         traceback.print_exc()
         return 2
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""Certificates for any policy: its value, its gap to the best, and what a log can vouch for."""
+"""Confidence bounds on any policy's expected return and on its gap to the optimum, from an env or from a log."""
 
 from sb3_lmc.certificates.gap import certify_gap
 from sb3_lmc.certificates.logged import certify_log

@@ -1,7 +1,8 @@
 """An estimate of a policy's value from a log, with an interval that is approximate and no guarantee.
 
-The estimate is the policy's value in the empirical model. Where the log also chose the policy, cross-validation
-measures how much that flatters it, and the estimate is lowered by as much. The interval is the delta method's.
+The estimate is the policy's value in the empirical model. A policy that was chosen on the same log looks better there
+than it is. Cross-validation measures that bias, and the estimate is lowered by it. The interval comes from the delta
+method.
 """
 
 import math
@@ -20,14 +21,15 @@ from sb3_lmc.jit.kernels import kernel
 from sb3_lmc.tabular.assumptions import Assumptions
 
 FOLDS = 5
-# The folds share most of their data, so their spread understates the correction's error. This share of it is added.
+# The folds share most of their data, so their spread understates the error of the bias correction. This fraction of the
+# correction is added as a further standard error.
 _CORRECTION_ERROR = 1 / 4
 # What to assume where the log has no data: the least possible return, that of an average row, or the greatest.
 _WORST, _TYPICAL, _BEST = range(3)
 
 
 class _Layout(NamedTuple):
-    """The rows that a log shows, by layer, and the entries of each: the targets that it led to.
+    """A log's counts in sparse form. A row is a (step, state, action), with an entry for each target that it led to.
 
     A target is a state, or n_states for the end of the episode, or n_states + 1 for a state that isn't known.
 
@@ -47,7 +49,7 @@ def _back_up(
     layout: _Layout,
     count: np.ndarray,
     paid: np.ndarray,
-    odds: np.ndarray,
+    probs: np.ndarray,
     cell: np.ndarray,
     limits: np.ndarray,
     assume: int,
@@ -55,7 +57,7 @@ def _back_up(
 ) -> None:
     """Fill the (H + 1, S + 2) `values` of a policy, given each entry's `count` and the total that it `paid`.
 
-    The policy takes a row's action with the probability `odds[step, cell[row]]`, or never if that cell is -1.
+    The policy takes a row's action with the probability `probs[step, cell[row]]`, or never if that cell is -1.
     """
     n_states = values.shape[1] - 2
     covered = np.empty(n_states)
@@ -71,7 +73,7 @@ def _back_up(
                 n += count[entry]
             total, weight = total + earned, weight + n
             if n and cell[row] >= 0:
-                chance = odds[step % len(odds), cell[row]]
+                chance = probs[step % len(probs), cell[row]]
                 now[layout.state[row]] += chance * earned / n
                 covered[layout.state[row]] += chance
         unknown = total / weight if weight else after[n_states + 1]
@@ -87,7 +89,7 @@ def _influence(
     layout: _Layout,
     count: np.ndarray,
     paid: np.ndarray,
-    odds: np.ndarray,
+    probs: np.ndarray,
     cell: np.ndarray,
     values: np.ndarray,
     starts: np.ndarray,
@@ -99,7 +101,7 @@ def _influence(
         after = values[step + 1]
         ahead.fill(0.0)
         for row in range(layout.first_row[step], layout.end_row[step]):
-            mass = here[layout.state[row]] * odds[step % len(odds), cell[row]] if cell[row] >= 0 else 0.0
+            mass = here[layout.state[row]] * probs[step % len(probs), cell[row]] if cell[row] >= 0 else 0.0
             if mass:
                 earned, n = 0.0, 0.0
                 for entry in range(layout.offsets[row], layout.offsets[row + 1]):
@@ -146,17 +148,18 @@ class EmpiricalModel:
         columns = {name: at for at, name in enumerate(policy.actions)}
         state = policy.places(self._log.states)[self._layout.state]
         action = np.array([columns.get(name, -1) for name in self._log.actions])[self._action]
-        odds = np.ascontiguousarray(policy.probabilities, float).reshape(len(policy.probabilities), -1)
-        return odds, np.where((state < 0) | (action < 0), -1, state * len(columns) + action)
+        probs = np.ascontiguousarray(policy.probabilities, float).reshape(len(policy.probabilities), -1)
+        return probs, np.where((state < 0) | (action < 0), -1, state * len(columns) + action)
 
     def _value(self, table: tuple[np.ndarray, np.ndarray], totals: tuple[np.ndarray, np.ndarray], assume: int) -> float:
         _back_up(self._layout, *totals, *table, self._limits, assume, self._values)
         return float(self._starts @ self._values[0])
 
     def optimism(self, policies: Sequence[NamedPolicy], used: np.ndarray) -> list[float]:
-        """How much better each policy looks on the `used` rows, which chose it, than on the fold that was left out.
+        """The selection bias of each policy: its value on the `used` rows, which chose it, minus that on the others.
 
-        One fold alone is too thin to hold a model. To first order, the whole log's value is the mean of the folds'.
+        One fold has too little data to build a model from. So its value is inferred from that of the whole log, which
+        to first order is the mean of the folds' values.
         """
         totals, tables = self._tally(used), map(self._table, policies)
         return [
@@ -170,7 +173,7 @@ class EmpiricalModel:
         scatter = np.bincount(self._entry, (self._log.reward - (paid / count)[self._entry]) ** 2)
         squares = np.bincount(self._row, count * errors**2 + visits[self._row] ** 2 * scatter)
         n, visited = np.bincount(self._row, count), visits > 1e-12
-        # A thin row may show no spread by chance, so each gets one more sample with a typical error.
+        # A row with few samples may show no spread by chance, so each gets one more sample with a typical error.
         typical = (squares[visited] / (n * visits)[visited]).sum() / (visits.sum() or 1.0) + self._known.span**2 / 4
         from_starts = self._starts @ (firsts - self._starts @ firsts) ** 2 / max(self._episodes - 1, 1)
         return float(((squares + visits**2 * typical) / n**2).sum() + from_starts)
@@ -181,7 +184,7 @@ class EmpiricalModel:
         """Estimate a policy's value.
 
         :param by_fold: The `optimism` in each fold, if the log chose the policy.
-        :param low: A guaranteed bound, which the result keeps within. So is `high`.
+        :param low: The guaranteed lower bound. The result is clipped to the range from `low` to `high`.
         """
         table, optimism, doubt = self._table(policy), 0.0, 0.0
         if by_fold is not None:

@@ -1,4 +1,4 @@
-"""Playing whole episodes in any env, and giving their returns in an order that doesn't depend on them."""
+"""Playing whole episodes in any env, and yielding their returns in an order that can't bias the mean."""
 
 import contextlib
 import random
@@ -26,7 +26,7 @@ _STREAM = 0xCE27
 
 @contextlib.contextmanager
 def vectorised(env: Any, seed: int | None) -> Iterator[tuple[VecEnv, np.random.Generator]]:
-    """`env` as a freshly seeded and frozen VecEnv. The global generators are seeded too, and put back afterwards."""
+    """`env` as a reseeded VecEnv with frozen normalisers. Also seeds the global generators, and restores them after."""
     seed = None if seed is None else integer("seed", seed, at_least=0)
     rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_STREAM,)))
     with contextlib.ExitStack() as undo:
@@ -65,7 +65,7 @@ def _changed_after_monitor(env: gym.Env) -> bool:
 
 
 class Referee:
-    """Plays episodes, and says when each has ended and what it paid.
+    """Plays episodes, and decides when each has ended and what its return was.
 
     :param horizon: Cut episodes short at this many steps.
     """
@@ -93,14 +93,15 @@ class Referee:
     def returns(self, players: Sequence[Player], episodes: int) -> Iterator[float]:
         """The returns of up to so many episodes, which the players take in turn.
 
-        Episodes are numbered as they begin, and given in that order. In the order of ending, short ones come first.
+        They are yielded in the order in which they began. The order in which they end would favour short episodes.
         """
         env, stepper = self._env, stepper_for(self._env)
         if self._lives:
             env.env_method("set_wrapper_attr", "was_real_done", True)
         stepper.show(env.reset())
         slots = range(env.num_envs)
-        # An env that was cut short and can't be reset alone is idle, with the number -1, until it ends or all are.
+        # An env that was cut short and can't be reset on its own is idle, and has the number -1. It stays so until its
+        # episode ends or all the envs are idle.
         numbers, steps, totals, actions = list(slots), [0] * len(slots), [0.0] * len(slots), [None] * len(slots)
         begun, given, ended = len(slots), 0, dict[int, float]()
         while given < episodes:
@@ -140,7 +141,8 @@ class Referee:
                 if not self._reshaped:
                     warnings.warn(
                         f"The env's Monitor recorded a return of {reported:g}, and the wrappers around it paid "
-                        f"{total:g}. The certificate is for the Monitor's. For theirs, put a Monitor outside them.",
+                        f"{total:g}. The certificate is for the Monitor's. To count the wrappers' rewards, "
+                        "put a Monitor outside them.",
                         stacklevel=2,
                     )
                 total, self._reshaped = reported, True

@@ -1,4 +1,4 @@
-"""Finding out whether a function that was asked about each state really acts as its answers say."""
+"""Checking that a policy function depends only on the state, so that a table of its actions describes it."""
 
 import pickle
 import random
@@ -31,9 +31,10 @@ def _generator_states(generators: list[Any]) -> list[bytes]:
 
 
 def steady_answers(ask: Callable[[Any], Any], questions: Sequence[Any], policy: Any = None) -> list[Any]:
-    """The name of `ask`'s answer to each question. It is asked in several orders, and must always answer alike.
+    """`ask`'s action for each of `questions`. They are asked repeatedly in random orders, and the answers must agree.
 
-    :param policy: The user's function behind `ask`, which must draw no random numbers. Asking can't show a rare draw.
+    :param policy: The user's function behind `ask`, which must draw no random numbers. Repeated calls alone could miss
+        a rare random action.
     """
     generators = [one for one in reachable([policy], with_globals=True) if isinstance(one, GENERATORS)]
     before = _generator_states(generators)
@@ -58,7 +59,7 @@ def holds_env(policy: Any, env: VecEnv) -> bool:
 
 
 def check_answer(ask: Callable[[Any], Any], observation: Any, step: int, expected: int) -> None:
-    """Refuse a function that acts otherwise in a running env than it said when it was only asked."""
+    """Refuse a function whose action in a running env differs from the one that it gave outside an episode."""
     if (action := name_of(ask(observation))) != expected:
         raise InputError(
             f"The policy took action {action!r} for {observation!r} at step {step} of a real episode, and {expected} "

@@ -90,27 +90,29 @@ def certify_gap(
 ) -> GapCertificate:
     """Explore `env` until `policy` is proved to be within `epsilon` of the best, or proved not to be.
 
-    It explores as `BPIUCRL` does with its tightest rule. Ctrl-C returns what is proved so far.
+    The gap is the best possible expected return minus the policy's. The env is explored as by `BPIUCRL` with
+    `stopping="gap"` and `threshold="mixture"`. Ctrl-C returns what is proved so far.
 
     :param policy: An SB3 model or policy, a function of the observation, (S,) or (H,S) actions counted from 0, (H,S,A)
-        probabilities, or a table of names. It may depend on the step and the state, and on nothing else. A function
-        that draws random numbers, or acts on something that it reads from the env, is refused.
+        probabilities, or a table that `NamedPolicy.read` accepts. It may depend on the step and the state, and on
+        nothing else. A function that draws random numbers, or acts on something that it reads from the env, is refused.
     :param env: A Gymnasium env with finitely many states and actions, its id, or any vector env. It is reseeded.
     :param epsilon: The gap to decide on, in the env's units.
     :param delta: The chance that the bounds may fail.
     :param horizon: Steps in an episode. By default, the env's time limit, or else its `horizon`.
     :param reward_range: The least and the greatest reward of a step. Needed unless the env is one of ours or of
         Gymnasium's toy-text envs, or is simulated.
-    :param stationary: Assume that the env is the same at every step, and pool the counts.
+    :param stationary: Assume that the env is the same at every step, so that all steps share their counts.
     :param simulate: Draw the episodes from the env's `.mdp` or `P` table, which is far quicker than stepping it.
     :param max_episodes: By default 1e6, or 1e15 with `simulate`.
     :param seed: Fixes the episodes.
-    :param reward_noise: Rewards are random, even given the outcome.
-    :param fixed_start: Every episode starts in the same state. By default only the env's model can vouch for that.
+    :param reward_noise: Allow rewards that are random even given the state, the action and the next state.
+    :param fixed_start: Every episode starts in the same state. By default this is assumed only if the env's model shows
+        it.
     :param read_model: If False, the env's model is never looked at.
     :param deterministic: If False, judge the probabilities of an actor-critic model, and not its likeliest actions.
     :param vec_normalize: The statistics that normalise the policy's observations, or False for none. By default a model
-        gets those that it was trained with, and is refused if they are not at hand.
+        gets those that it was trained with, and it is an error if they can't be found.
     :param progress_bar: Show the progress and the bounds so far.
     """
     default = SIMULATED_EPISODES if simulate else STEPPED_EPISODES
@@ -129,14 +131,14 @@ def certify_gap(
         index, first = judge.state_index, int(judge.action_space.start)
         assert index is not None
         statistics = statistics_for(policy, envs, vec_normalize, "vec_normalize")
-        judge.judged = odds = tabulate(policy, index, envs.action_space, judge.horizon, deterministic, statistics)
+        judge.judged = probs = tabulate(policy, index, envs.action_space, judge.horizon, deterministic, statistics)
         if (
             is_hand_written(policy)
             and deterministic
             and not isinstance(getattr(policy, "policy", policy), EpisodicPolicy)
         ):
             ask = _as_function(policy, statistics)
-            check_by_playing(ask, first + odds.argmax(axis=2), index, envs, rng)
+            check_by_playing(ask, first + probs.argmax(axis=2), index, envs, rng)
             judge.watched = ask if holds_env(getattr(policy, "predict", policy), envs) else None
         judge.most_episodes, interrupted = budget, True
         with contextlib.suppress(KeyboardInterrupt):
@@ -144,12 +146,14 @@ def certify_gap(
             interrupted = False
         judge._replan()
     proof, evidence = judge.certificate, judge._evidence()
-    estimate = evidence.estimate(odds)
+    estimate = evidence.estimate(probs)
     return GapCertificate(
         proof.delta,
         (*proof.assumptions, "the policy acts as its `table` says"),
         proof.episodes,
-        **judge.verdict.fields(lambda state: name_of(index.observation_of(state)), range(first, first + odds.shape[2])),
+        **judge.verdict.fields(
+            lambda state: name_of(index.observation_of(state)), range(first, first + probs.shape[2])
+        ),
         certified=proof.certified,
         epsilon=proof.epsilon,
         estimate=estimate,
@@ -157,7 +161,7 @@ def certify_gap(
         simulated=proof.simulated,
         env=str(proof.env),
         episodes_needed=None if interrupted else judge.episodes_needed(),
-        table=odds.argmax(axis=2) if (odds.max(axis=2) == 1).all() else odds,
+        table=probs.argmax(axis=2) if (probs.max(axis=2) == 1).all() else probs,
         better=judge.best.pessimistic,
         history=list(judge.history),
     )

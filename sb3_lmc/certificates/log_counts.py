@@ -24,7 +24,7 @@ def log_threshold(known: Assumptions, delta: float, listed_actions: int, found_a
     layers = min(known.horizon, 2) if known.stationary else known.horizon
     shares = layers * known.n_states * max(listed_actions, 1) + 1
     if found_actions:
-        # Beside listed actions, they divide the shares of the lumped state's rows, which are never used.
+        # If some actions are listed, the others divide the share of δ of the extra state's rows, which have no data.
         shares *= found_actions * (found_actions + 1) * (known.n_states if listed_actions else 1)
     return Threshold(MIXTURE, known.n_outcomes, math.log(shares) - math.log(delta))
 
@@ -41,7 +41,7 @@ def _allow_for_censoring(n_outcomes: int, log_union: float, rows: np.ndarray, ce
 
 
 class CountedLog:
-    """The outcomes of a log's rows from `first` on. The state after the listed ones stands for all the others.
+    """The counts of a log's rows from `first` on. One extra state, the last, stands for all the unlisted states.
 
     :param rng: Rounds noisy rewards.
     """
@@ -69,7 +69,8 @@ class CountedLog:
         state, censored = state_of[log.state[kept]], log.censored[kept]
         row = self._new_counts().bases[log.step[kept]] + state * known.n_actions
         row += np.array([action_places[name] for name in log.actions])[log.action[kept]]
-        # A final outcome that is not logged in full is told apart by its reward, which is all that matters of it.
+        # Only the reward of a final step matters. So if its next state is not logged, the reward identifies the
+        # outcome.
         by_reward = ~log.exact[kept] & ~censored
         reached = np.where(censored, other, np.where(log.next_state[kept] < 0, state, state_of[log.next_state[kept]]))
         ends, (reward, chance) = log.terminated[kept] | by_reward, known.shown(log.reward[kept])

@@ -66,8 +66,8 @@ def _from_model(model: Any, horizon: int) -> NamedPolicy:
         )
     check_tables(horizon, index.n_states, int(space.n))
     own = [name_of(index.observation_of(state)) for state in range(index.n_states)]
-    odds = tabulate(model, index, space, horizon, statistics=statistics)
-    return NamedPolicy(own, range(space.start, space.start + space.n), odds)
+    probs = tabulate(model, index, space, horizon, statistics=statistics)
+    return NamedPolicy(own, range(space.start, space.start + space.n), probs)
 
 
 def policy_for_log(
@@ -89,5 +89,5 @@ def policy_for_log(
     n_actions = len(actions) if actions else table.shape[2] if table.ndim == 3 else int(table.max(initial=0)) + 1
     check_tables(horizon, n_states, n_actions)
     index = StateIndex(spaces.Discrete(len(states) if states else max(n_states, 1)))
-    odds = tabulate(table, index, spaces.Discrete(n_actions), horizon)
-    return NamedPolicy(states or range(n_states), actions or range(n_actions), odds)
+    probs = tabulate(table, index, spaces.Discrete(n_actions), horizon)
+    return NamedPolicy(states or range(n_states), actions or range(n_actions), probs)

@@ -1,4 +1,4 @@
-"""What the ranges of a reward and of a return say of a log's episodes, and the value of the policy that wrote them."""
+"""Bounds on the remaining return of a log's episodes, and on the value of the policy that played them."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""What a log of episodes can vouch for, whatever policy wrote it."""
+"""Confidence bounds from a log of episodes, whichever policy played them."""
 
 import math
 import warnings
@@ -42,25 +42,26 @@ def certify_log(
 ) -> LogCertificate:
     """Bound the value of a policy and its gap to the best, and estimate that value, from logged episodes alone.
 
-    :param log: A DataFrame, or the path of a CSV or Parquet file. It has the columns state, action and reward, and
-        those of episode, step, next_state, terminated, truncated and done that mark its episodes. Or a Minari dataset,
-        its folder, or "minari:ID".
+    :param log: A DataFrame, or the path of a CSV or Parquet file. It needs the columns state, action and reward. It
+        also needs enough of episode, step, next_state, terminated, truncated and done to show where episodes end. It
+        may instead be a Minari dataset, its folder, or "minari:ID".
     :param horizon: The most steps in an episode.
     :param reward_range: The least and the greatest reward that a step could pay.
     :param delta: The chance that the bounds may fail.
-    :param policy: By default, the one with the best lower bound. Otherwise a {state: action} dict, a function of the
-        state, a table of names as `NamedPolicy.read` takes, an array over `states` and `actions`, or an SB3 model.
-    :param stationary: Pool the counts of all steps, which assumes that the process is the same at every step.
+    :param policy: The policy to certify: a {state: action} dict, a function of the state, a table that
+        `NamedPolicy.read` accepts, an array over `states` and `actions`, or an SB3 model. By default, the policy with
+        the best lower bound on its value is computed from the log.
+    :param stationary: Assume that the process is the same at every step, so that all steps share their counts.
     :param reward_noise: Rewards are random, even given the next state.
-    :param states: Every state, or their number if they are 0, 1, 2 and so on. By default a random tenth of the
-        episodes names them, and is not counted.
-    :param actions: Every action, or their number. Those in the log are always counted. The best policy is the best of
-        those that take only these and the log's.
+    :param states: A list of every state, or their number if they are 0, 1, 2 and so on. By default the list is taken
+        from a random tenth of the episodes, which then don't count towards the bounds.
+    :param actions: A list of every action, or their number. Actions in the log are counted even if they aren't listed.
+        The gap is measured to the best policy that takes only listed or logged actions.
     :param columns: Your names for the columns, such as {"state": "s"}. None for a name leaves that column unread.
     :param return_range: The least and the greatest return that an episode could have, under any policy. It tightens the
         bounds of a task that can't pay at every step.
-    :param seed: Fixes which episodes name the states, how noisy rewards are rounded, and the folds of the estimate.
-        Choose it before you look at the result.
+    :param seed: Fixes which episodes supply the list of states, how noisy rewards are rounded, and the folds of the
+        estimate. Choose it before you look at the result.
     """
     horizon, rewards = integer("horizon", horizon, at_least=1, at_most=MAX_CELLS), read_range(reward_range)
     returns = None if return_range is None else read_range(return_range, "return_range")
@@ -80,7 +81,9 @@ def certify_log(
     episodes = len(data.starts)
     held_out = math.ceil(episodes / 10) if given_states is None else 0
     if held_out == episodes:
-        raise InputError("The log has one episode, which can't both name the states and be counted. Give `states`.")
+        raise InputError(
+            "The log has one episode, which is too few to set some aside to list the states. Give `states`."
+        )
     first = int(data.starts[held_out])
     listed = given_states or _commonest_states(data, first, MAX_CELLS // (horizon * len(moves)) - 1)
     listed = [name for name in listed if name != OTHER]
@@ -97,7 +100,7 @@ def certify_log(
         folds = rng.permutation(len(data.step)) % FOLDS
         for fold in range(FOLDS):
             evidence = counted.evidence(threshold, caps, used := folds != fold)
-            chosen = [NamedPolicy(names, moves, odds) for odds in _choices(evidence, evidence.q_bounds())]
+            chosen = [NamedPolicy(names, moves, probs) for probs in _choices(evidence, evidence.q_bounds())]
             optimism[:, fold] = model.optimism(chosen, used)
     evidence = counted.evidence(threshold, caps)
     best, visits = evidence.q_bounds(), evidence.counts.visits[evidence.counts.layers]
@@ -105,10 +108,10 @@ def certify_log(
     # The range of a return says nothing of a step and state that no episode can reach.
     reached = _reached(data, names, horizon) if returns else True
 
-    def certificate(odds: np.ndarray, by_fold: Any = None, estimated: LogCertificate | None = None) -> LogCertificate:
-        verdict = Verdict(evidence, best, odds)
-        notes = {"visits": (visits * (odds > 0)).sum(axis=2), "low": verdict.lower, "high": verdict.upper}
-        table = NamedPolicy(names, moves, odds, notes)
+    def certificate(probs: np.ndarray, by_fold: Any = None, estimated: LogCertificate | None = None) -> LogCertificate:
+        verdict = Verdict(evidence, best, probs)
+        notes = {"visits": (visits * (probs > 0)).sum(axis=2), "low": verdict.lower, "high": verdict.upper}
+        table = NamedPolicy(names, moves, probs, notes)
         return LogCertificate(
             delta,
             assumptions,
@@ -169,7 +172,7 @@ def _assumptions(
         "a step that is `done` and `truncated` did not also terminate, if its transition never does elsewhere": (
             {"done", "truncated"} <= columns and "terminated" not in columns
         ),
-        "the final outcomes that the log doesn't name are no more than the listed states": by_reward,
+        "there are no more final outcomes missing from the log than there are listed states": by_reward,
         "the best policy is the best of those that take only the logged or listed actions": True,
     }
     return tuple(sentence for sentence, applies in sentences.items() if applies)
@@ -183,7 +186,7 @@ def _reached(log: Log, names: list[Any], horizon: int) -> np.ndarray:
 
 
 def _end_states(log: Log) -> set[Any]:
-    """The states that the log shows only as terminal. Nobody can collect an action there."""
+    """The states that the log shows only as terminal. No action can be logged in them."""
     ends = np.zeros(len(log.states) + 1, bool)
     ends[log.next_state] = True
     ends[log.state] = ends[log.next_state[~log.terminated & log.exact]] = False

@@ -87,7 +87,7 @@ def _warn_of_lookalikes(kind: str, names: list[Any]) -> None:
             key = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
             if first.setdefault(key, name) != name:
                 message = (
-                    f"The {kind} {first[key]!r} and {name!r} are counted apart. If they are one, spell them alike."
+                    f"The {kind} {first[key]!r} and {name!r} are treated as different. If that is a typo, correct it."
                 )
                 warnings.warn(message, stacklevel=4)
                 return
@@ -102,7 +102,10 @@ def _coded(*columns: pd.Series) -> tuple[list[Any], list[np.ndarray]]:
 
 
 def _may_have_terminated(found: Episodes, horizon: int, *transition: np.ndarray) -> np.ndarray:
-    """The `masked` rows before the horizon, but for those whose transition never terminates and as often goes on."""
+    """The `masked` rows before the horizon that may also have terminated.
+
+    A row is cleared if its transition never terminates elsewhere, and continues at least as often as it is truncated.
+    """
     if not (masked := found.masked & (found.step < horizon - 1)).any():
         return masked
     kind = np.zeros(len(masked), np.int64)

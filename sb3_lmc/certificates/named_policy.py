@@ -26,8 +26,9 @@ class NamedPolicy:
 
     :param states: The states' names. "(any other)", if it is listed, stands for all that aren't.
     :param actions: The actions' names.
-    :param probabilities: Of shape (H,S,A), or (1,S,A) for every step. A row of zeros is left open.
-    :param notes: More (H,S) columns for the table.
+    :param probabilities: Of shape (H,S,A), or (1,S,A) for every step. A row of zeros means that the policy is undefined
+        there.
+    :param notes: Extra columns for `to_frame` and `to_csv`, each as an (H,S) array.
     """
 
     states: Sequence[Any]
@@ -50,17 +51,17 @@ class NamedPolicy:
         return np.array([self._place(one) for one in states])
 
     def action(self, step: int, state: Any) -> Any:
-        """The action to take. It is an error if the policy is random or left open there.
+        """The action to take. It is an error if the policy is random or undefined there.
 
         :param step: The step within the episode.
         :param state: The state's name.
         """
         layers, place = len(self.probabilities), self._place(name_of(state))
         step = integer("step", step, at_least=0, at_most=layers - 1 if layers > 1 else None)
-        odds = self.probabilities[step % layers, place]
-        if place < 0 or np.count_nonzero(odds) != 1:
+        probs = self.probabilities[step % layers, place]
+        if place < 0 or np.count_nonzero(probs) != 1:
             raise InputError(f"The policy has no single action for state {state!r} at step {step}. See `to_frame()`.")
-        return self.actions[odds.argmax()]
+        return self.actions[probs.argmax()]
 
     def over(self, states: Sequence[Any], actions: Sequence[Any], needed: np.ndarray) -> np.ndarray:
         """The (H,S,A) probabilities over other lists of names.
@@ -76,10 +77,10 @@ class NamedPolicy:
         columns, places = {name: at for at, name in enumerate(actions)}, self.places(states)
         result = np.zeros((horizon, len(states), len(actions)))
         for own, name in enumerate(self.actions):
-            odds = self.probabilities[:, places, own] * (places >= 0)
+            probs = self.probabilities[:, places, own] * (places >= 0)
             if name in columns:
-                result[..., columns[name]] = odds
-            elif odds.any():
+                result[..., columns[name]] = probs
+            elif probs.any():
                 raise InputError(f"The policy takes the action {name!r}, which is not among {list(actions)[:20]}.")
         undefined = ~result.any(axis=2)
         for step, state in np.argwhere(undefined & needed)[:1].tolist():
@@ -96,12 +97,12 @@ class NamedPolicy:
 
     def _frame(self, states: list[Any], actions: list[Any]) -> pd.DataFrame:
         step, state, action = np.nonzero(self.probabilities)
-        odds = self.probabilities[step, state, action]
+        probs = self.probabilities[step, state, action]
         columns: dict[str, Any] = {"step": step} if len(self.probabilities) > 1 else {}
         columns["state"] = pd.Series(states, dtype=object).to_numpy()[state]
         columns["action"] = pd.Series(actions, dtype=object).to_numpy()[action]
-        if (odds < 1).any():
-            columns["probability"] = odds
+        if (probs < 1).any():
+            columns["probability"] = probs
         return pd.DataFrame(columns | {name: values[step, state] for name, values in self.notes.items()})
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
@@ -128,17 +129,17 @@ class NamedPolicy:
         (state, states), (action, actions) = numbered(frame["state"]), numbered(frame["action"])
         sheet.refuse_cell(state < 0, "state", "Fill it in.")
         sheet.refuse_cell(action < 0, "action", "Fill it in.")
-        step, odds = np.zeros(len(frame)), np.ones(len(frame))
+        step, probs = np.zeros(len(frame)), np.ones(len(frame))
         if "step" in frame:
             step = sheet.numbers("step", MAX_CELLS)
             sheet.refuse_cell((step < 0) | (step % 1 > 0), "step", "Count the steps from 0.")
         if "probability" in frame:
-            odds = sheet.numbers("probability", 1)
-            sheet.refuse_cell((odds < 0) | (odds > 1), "probability", "It must be from 0 to 1.")
+            probs = sheet.numbers("probability", 1)
+            sheet.refuse_cell((probs < 0) | (probs > 1), "probability", "It must be from 0 to 1.")
         shape = (int(step.max()) + 1, len(states), len(actions))
         check_tables(*shape)
         table, steps = np.zeros(shape), step.astype(int)
-        np.add.at(table, (steps, state, action), odds)
+        np.add.at(table, (steps, state, action), probs)
         totals = table.sum(axis=2)[steps, state]
         fix = "Give it one action at each step, or probabilities that sum to 1."
         sheet.refuse_cell(abs(totals - 1) > ROW_SUM_TOLERANCE, "state", fix)

@@ -14,11 +14,12 @@ from sb3_lmc.common.checks import InputError
 from sb3_lmc.envs.vector import has_attr
 from sb3_lmc.episodic.stepping import held_at
 
-# The steps and resets that show how far an env's observations move, and the factor by which a move may exceed that.
+# A pilot run of this many steps and resets measures how far the env's observations move in one step. A saved move may
+# exceed the largest of those by the factor `_MARGIN`.
 _PILOT_STEPS, _PILOT_RESETS, _MARGIN = 1000, 20, 1.5
 # The factor by which an observation must be further from the pilot's than any raw one is, to be taken as normalised.
 _OUTLIER = 10
-# The share of normalised observations that may pass for raw ones, in an env where a pass is taken as a sign.
+# If a larger share of normalised observations would pass for raw ones, the test is inconclusive in this env.
 _MOST_MISSED = 0.01
 
 
@@ -61,7 +62,8 @@ def was_normalized(model: Any) -> bool | None:
                 return True
             if _inside(space, original) and not _inside(space, values):
                 return True
-    # An on-policy model keeps a raw observation only in a VecNormalize. An off-policy one always keeps the one before.
+    # An on-policy model saves a raw observation only under VecNormalize. An off-policy model always saves one, from the
+    # step before.
     return True if isinstance(model, OnPolicyAlgorithm) else None
 
 
@@ -182,7 +184,9 @@ def statistics_for(policy: Any, env: VecEnv, given: Any, name: str, alone: bool 
             f"If it did see raw observations, say so with `{name}=False`."
         )
     if shared and (needed or in_doubt) and _is_unused(shared):
-        raise InputError(f"The env's VecNormalize is new. Load the one that the model was trained in, as `{name}`.")
+        raise InputError(
+            f"The env's VecNormalize is new and has no statistics. Give the one from training as `{name}`."
+        )
     if shared and not (alone or needed):
         raise InputError(
             "The env normalises its observations, and one policy doesn't say whether it needs that. Set "

@@ -105,7 +105,7 @@ def _draw_shortages(axes: Axes, result: LogCertificate) -> None:
 
 
 def result_figure(result: ValueCertificate | GapCertificate | LogCertificate, title: str, verdict: str) -> Figure:
-    """The bounds against the episodes or, for a log, its intervals and the pairs that hold the bound open.
+    """The bounds against the episodes or, for a log, its intervals and the pairs that most need more data.
 
     :param title: Names the policy.
     :param verdict: The caption.

@@ -46,7 +46,7 @@ class Shortage(NamedTuple):
     :param state: The state's name.
     :param action: The action's name.
     :param visits: How often the pair was counted.
-    :param share: About how much of the bound is owed to its uncertainty, from 0 to 1.
+    :param share: Roughly what fraction of the bound on the gap is due to this pair's lack of data.
     """
 
     state: Any
@@ -56,10 +56,10 @@ class Shortage(NamedTuple):
 
 
 class Approximation(NamedTuple):
-    """An estimate of a policy's expected return. It is no guarantee: on thin data its interval can miss more often.
+    """An estimate of a policy's expected return. It is not a guarantee.
 
     `value` is corrected by cross-validation if the same log chose the policy. The interval from `low` to `high` aims
-    to hold the truth with probability 1 - delta.
+    to contain the true value with probability 1 - delta, but can miss more often when there is little data.
     """
 
     value: float
@@ -72,15 +72,16 @@ class Approximation(NamedTuple):
 
 
 class LoggingValue(NamedTuple):
-    """With probability 1 - delta, the policy that wrote a log is worth `low` to `high`.
+    """With probability 1 - delta, the expected return of the policy that played a log is between `low` and `high`.
 
-    This needs only independent episodes, and no Markov states. Its delta is apart from that of the other bounds.
+    This needs only independent episodes, and no Markov states. Its chance of failing is separate from that of the log's
+    other bounds.
 
     :param mean: The mean of the logged returns.
-    :param low: The least that its expected return can be. If it changed during the log, that of its average episode.
-    :param high: The most that it can be.
-    :param episodes: All the episodes of the log.
-    :param unfinished: Those that were cut short. The bounds allow for anything that they could still have earned.
+    :param low: The lower bound. If the policy changed during the log, the bounds are on the mean over its episodes.
+    :param high: The upper bound.
+    :param episodes: The number of episodes in the log.
+    :param unfinished: How many of them were cut short. The bounds allow for anything that they could still have earned.
     """
 
     mean: float
@@ -112,8 +113,8 @@ class _Result:
     """What every certificate has.
 
     :param delta: The chance that its bounds may fail.
-    :param assumptions: What they take for granted, in words.
-    :param episodes: The episodes behind them.
+    :param assumptions: The assumptions under which they hold, as sentences.
+    :param episodes: The number of episodes that they are computed from.
     """
 
     delta: float
@@ -151,13 +152,14 @@ class ValueCertificate(_Result):
     :param certified: Whether the `threshold` was decided or, without one, the `width` reached. True with neither.
     :param width: The width that was asked for, if any.
     :param threshold: The value that it was to be compared with, if any.
-    :param above: Whether the value is above `threshold`, or None while that is open.
-    :param comparison: Whether this is a lead over another policy, from `certify_better`.
+    :param above: Whether the value is above `threshold`, or None if that is undecided.
+    :param comparison: Whether this bounds the difference between two policies' values, as from `certify_better`.
     :param env: The env's name, with any wrappers that may change it.
-    :param by_monitor: Whether returns are those of a Monitor inside wrappers, whose own rewards don't count.
-    :param episodes_needed: A rough estimate of how many more it would take, if it is not certified.
+    :param by_monitor: Whether the returns are those that a Monitor recorded, before the wrappers around it could change
+        the rewards.
+    :param episodes_needed: A rough estimate of how many more episodes it would take, if it is not certified.
     :param violation: Why the interval is the whole range, if the returns contradicted the assumptions.
-    :param history: (episodes, low, high) along the way.
+    :param history: The interval over time, as a list of (episodes, low, high).
     """
 
     low: float
@@ -192,10 +194,10 @@ class ValueCertificate(_Result):
 class _Verdict(_Result):
     """What is proved about one policy on a finite problem, in the env's units.
 
-    :param low: The least that its expected return can be.
-    :param high: The most that it can be.
-    :param bound: The most by which it can fall short of the best policy.
-    :param at_least: The least by which it does fall short.
+    :param low: A lower bound on the policy's expected return.
+    :param high: An upper bound on it.
+    :param bound: An upper bound on its gap, which is the best policy's expected return minus its own.
+    :param at_least: A lower bound on its gap.
     :param improvements: Changes of one action that are proved to help, the largest first.
     """
 
@@ -215,18 +217,19 @@ class _Verdict(_Result):
 
 @dataclasses.dataclass(frozen=True)
 class GapCertificate(_Verdict):
-    """With probability 1 - `delta`, the best policy's expected return is `at_least` to `bound` above `table`'s.
+    """With probability 1 - `delta`, the gap between `table` and the best policy is between `at_least` and `bound`.
 
     :param certified: Whether `bound` is at most `epsilon`.
     :param epsilon: The gap that was asked for.
-    :param estimate: The policy's return in the empirical model, which is no guarantee.
+    :param estimate: The policy's return in the empirical model, the MDP of the observed frequencies. It is not a
+        guarantee.
     :param estimated_gap: Its gap to the best policy there.
     :param simulated: Whether the episodes were drawn from the env's model.
     :param env: The env's name, with any wrappers that may change it.
     :param episodes_needed: A rough estimate of how many more would decide it, if it is undecided.
     :param table: The policy that this is about: (H,S) actions counted from 0, or (H,S,A) probabilities.
     :param better: The (H,S) table with the best lower bound. It beats the policy by `at_least`, if that isn't 0.
-    :param history: (episodes, at_least, bound) along the way.
+    :param history: The bounds over time, as a list of (episodes, at_least, bound).
     """
 
     certified: bool
@@ -250,16 +253,19 @@ class GapCertificate(_Verdict):
 
 @dataclasses.dataclass(frozen=True)
 class LogCertificate(_Verdict):
-    """With probability 1 - `delta`, `policy` is worth `low` to `high`, and `at_least` to `bound` less than the best.
+    """With probability 1 - `delta`, the value of `policy` is in [`low`, `high`] and its gap in [`at_least`, `bound`].
 
     :param approximate: An estimate of the policy's value, with an interval that is far narrower and is no guarantee.
     :param logging_value: Bounds on the value of the policy that wrote the log.
-    :param held_out: The random episodes that named the states. They are not counted among `episodes`.
-    :param uncounted_rows: Rows of the counted episodes whose state is not listed.
-    :param censored_rows: Last rows of episodes that may have gone on, from a state that the log doesn't show.
+    :param held_out: The number of random episodes that were set aside to make the list of states. They are not counted
+        among `episodes`.
+    :param uncounted_rows: The number of rows in the other episodes that were skipped because their state is not listed.
+    :param censored_rows: The number of episodes that stop early in the log, and may have continued from an unknown
+        state.
     :param unlisted_actions: Actions in the log that `actions` lacks. They are counted like the others.
-    :param shortages: The pairs that most need more data.
-    :param estimated: The same for the policy that is best in the empirical model. It holds together with this one.
+    :param shortages: The (state, action) pairs that most need more data.
+    :param estimated: The same result for the policy that is optimal in the empirical model. One `delta` covers both
+        results.
     :param policy: The policy that this is about, in the log's names.
     """
 

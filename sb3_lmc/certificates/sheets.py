@@ -28,7 +28,7 @@ _MAX_PREAMBLE = 50
 _FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), 1) | dict.fromkeys(
     ("false", "f", "no", "n", "0", "0.0"), 0
 )
-# A number whose one mark could be a decimal mark or could part the thousands.
+# A number such as 1,234, whose one separator could mark decimals or thousands.
 _TWO_WAYS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 # What pandas raises for a damaged archive, one with several files, or a format whose package is missing.
 _DECOMPRESSING = (
@@ -208,7 +208,7 @@ class Sheet:
     def numbers(self, name: str, largest: float) -> np.ndarray:
         """A column of finite numbers, with decimal points or decimal commas.
 
-        :param largest: No true value is larger in size, which can settle what a mark means.
+        :param largest: The largest possible absolute value, which can rule out that a comma separates thousands.
         """
         column = self.frame[name]
         if pd.api.types.is_numeric_dtype(column):
@@ -223,13 +223,16 @@ class Sheet:
         return values
 
     def _with_points(self, texts: list[str], codes: np.ndarray, name: str, largest: float) -> list[str]:
-        """Turn decimal commas into points, unless a mark could part the thousands."""
+        """Turn decimal commas into points. Refuse a number in which the comma or point could separate thousands."""
 
         def could_group(text: str) -> bool:
             return bool(_TWO_WAYS.fullmatch(text)) and abs(int(re.sub("[.,]", "", text))) <= largest
 
         decimal = {mark for text in texts for mark in ".," if mark in text and not could_group(text)}
         unclear = [could_group(text) and (len(decimal) != 1 or text[-4] not in decimal) for text in texts]
-        fix = "That mark could be a decimal mark or part the thousands. Save the numbers with no thousands separator, "
-        self.refuse_cell(np.array([*unclear, False])[codes], name, fix + "and with other than three decimals.")
+        fix = (
+            "Its comma or point could be a decimal mark or a thousands separator. Save the numbers with no thousands "
+            "separator, and with more or fewer than three decimals."
+        )
+        self.refuse_cell(np.array([*unclear, False])[codes], name, fix)
         return [text.replace(",", ".") for text in texts]

@@ -96,8 +96,8 @@ def tabulate(
         raise InputError(f"The policy's probabilities with `deterministic=False` are unknown, {NOT_A_TABLE}")
     with torch.no_grad():
         rows = [inner.get_distribution(inner.obs_to_tensor(one)[0]).distribution.probs for one in observations]
-    odds = torch.cat(rows).double().cpu().numpy()
-    return np.broadcast_to(odds / odds.sum(axis=1, keepdims=True), shape).copy()
+    probs = torch.cat(rows).double().cpu().numpy()
+    return np.broadcast_to(probs / probs.sum(axis=1, keepdims=True), shape).copy()
 
 
 def _by_step(policy: Any, space: spaces.Space, observations: list[Any], horizon: int, deterministic: bool) -> Any:

@@ -21,8 +21,8 @@ from sb3_lmc.tabular.env_description import env_name
 # The default budgets: with a width or a threshold to stop at, and with neither.
 MAX_EPISODES, PLAIN_EPISODES = 100_000, 1000
 _CONTRADICTION = (
-    "no one mean fits the returns. The policy or the env changes from episode to episode, the episodes depend on one "
-    "another, or the chance `delta` came up."
+    "no one mean fits the returns. The policy or the env changes from episode to episode, or the episodes depend on "
+    "one another. It can also happen by chance, with probability at most `delta`."
 )
 
 
@@ -53,10 +53,10 @@ def certify_value(
     :param deterministic: Passed to a model's `predict`.
     :param max_episodes: By default 100,000, or 1,000 if there is neither a `width` nor a `threshold`.
     :param seed: Fixes the episodes and the policy's random actions.
-    :param horizon: Count only so many steps of each episode. An env with no time limit needs it.
+    :param horizon: Count only this many steps of each episode. An env with no time limit needs it.
     :param vec_normalize: The statistics that normalise the policy's observations: a VecNormalize, True for the env's,
-        or False for none. By default a model gets those that it was trained with, and is refused if they
-        are not at hand. A function sees what the env shows.
+        or False for none. By default a model gets those that it was trained with, and it is an error if they can't be
+        found. A function gets the observations that the env returns.
     :param progress_bar: Show the progress and the bounds so far.
     """
     settings = (return_range, delta, width, threshold, deterministic, max_episodes, seed, horizon, progress_bar)
@@ -80,19 +80,20 @@ def certify_better(
     other_vec_normalize: VecNormalize | bool | None = None,
     progress_bar: bool = False,
 ) -> ValueCertificate:
-    """`certify_value` for the lead: the expected return of `policy` less that of `other`. The two take turns.
+    """Bound the lead of `policy`: its expected return minus that of `other`. They play alternate episodes.
 
     :param policy: The policy whose lead is bounded, of any kind that `certify_value` takes.
     :param other: The policy that it is compared with.
     :param env: The env that both play in.
     :param return_range: The range of one episode's return, and not of the difference.
     :param delta: The chance that the interval may miss the lead.
-    :param width: Stop once the lead is known this closely.
-    :param threshold: The lead to decide on. Without a `width` it is 0 by default, and `.above` says which is better.
+    :param width: Stop once the interval for the lead is this narrow.
+    :param threshold: Stop once the lead is proved to be above or below this. Without a `width` it is 0 by default, and
+        the result's `above` then says whether `policy` is the better one.
     :param deterministic: Passed to each model's `predict`.
     :param max_episodes: The most pairs of episodes. By default 100,000.
     :param seed: Fixes the episodes and both policies' random actions.
-    :param horizon: Count only so many steps of each episode.
+    :param horizon: Count only this many steps of each episode.
     :param vec_normalize: The statistics for `policy`: a VecNormalize, True for the env's, or False for none. By default
         a model gets those that it was trained with. If the env has a VecNormalize, a function needs this argument.
     :param other_vec_normalize: The same for `other`.
@@ -109,7 +110,7 @@ def _checked(returns: Iterator[float], least: float, greatest: float) -> Iterato
     rounding = 1e-6 * (greatest - least) + 1e-7 * max(-least, greatest)
     for episode, value in enumerate(returns, 1):
         if not least - rounding <= value <= greatest + rounding:
-            fix = "Give a range that holds every possible return" if math.isfinite(value) else "Mend the env's rewards"
+            fix = "Give a range that holds every possible return" if math.isfinite(value) else "Fix the env's rewards"
             raise InputError(
                 f"Episode {episode} returned {value:.9g}, outside `return_range` ({least:g}, {greatest:g}). {fix}."
             )

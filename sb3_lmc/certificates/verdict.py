@@ -1,4 +1,4 @@
-"""All that counts prove about one given policy."""
+"""The bounds on one given policy's value and gap that follow from a set of visit counts."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,7 +28,7 @@ class Verdict:
         self.low = shift - known.span * evidence.from_start(-lower[0])
         self.high = shift + known.span * evidence.from_start(self._upper[0])
         self.bound = known.span * self.gaps.bound
-        # No floor at 0 in each state, so that the pessimistic table is itself better by this much.
+        # The difference is not clipped at 0 state by state, so `best.pessimistic` itself beats the policy by `lead`.
         lead = -evidence.from_start(self._upper[0] - best.lower[0].max(axis=1))
         self.at_least = known.span * lead if lead > _ROUNDING else 0.0
 

@@ -49,7 +49,7 @@ _FORMS = {
     ),
     judge_log: ("a log", "log epsilon reward_range stationary reward_noise states actions columns return_range"),
 }
-# An option that is left out is left to the function that it is for. These are the ones that it has no default for.
+# An option that is not given takes the default of the function that it is passed to. These have no default there.
 _DEFAULTS: dict[Any, dict[str, float]] = {
     learn_and_certify: {"epsilon": 0.1, "replan_growth": 0.03},
     judge_gap: {"epsilon": 0.1},
@@ -71,9 +71,10 @@ class _Columns(argparse.Action):
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sb3-lmc certify",
-        description="Prove, with probability 1 - delta, how good a policy is: one that it learns in ENV_ID, your own "
-        "--model there, or one from a --log. The exit status is 0 if what was asked is proved, 1 if it is not, and 2 "
-        "after an error.",
+        description="Compute bounds on how good a policy is, which hold with probability 1 - delta. With ENV_ID alone, "
+        "learn a policy and bound its gap: how far its expected return is below the best possible. With --model, bound "
+        "the gap or the expected return of your own policy. With --log, use logged episodes and no env. The exit "
+        "status is 0 if what was asked is proved, 1 if it is not, and 2 after an error.",
     )
     add = parser.add_argument
     ends: dict[str, Any] = {"nargs": 2, "metavar": ("LEAST", "GREATEST")}
@@ -82,25 +83,47 @@ def _parser() -> argparse.ArgumentParser:
     add("--epsilon", help="the gap to certify, in the env's own units (default: 0.1)")
     add(
         "--delta",
-        help="the chance that the certificate may be wrong (default, as in Python: 0.05, or 0.1 to learn a policy)",
+        help="the chance that the certificate may be wrong (default: 0.05, or 0.1 when learning a policy)",
     )
-    add("--horizon", help="steps in an episode (default: the env's own); for a value, the steps of each that count")
-    add("--reward-range", **ends, help="the range of one step's reward (default: from a model that is used)")
+    add(
+        "--horizon",
+        help="steps in an episode (default: the env's own); with --return-range, later steps are not counted",
+    )
+    add(
+        "--reward-range",
+        **ends,
+        help="the range of one step's reward (default: from the env's transition model, if that is used)",
+    )
     add("--env-kwargs", nargs="+", action=Pairs, metavar="KEY:VALUE", help="the env's arguments, or one JSON object")
     add("--budget", help="the most steps to use (default: 1e20 simulated, or 1e8 stepped)")
     source = parser.add_mutually_exclusive_group().add_argument
     source(
         "--simulate",
         action="store_true",
-        help="draw episodes from the env's model (the default for our envs and Gymnasium's toy-text ones)",
+        help="draw episodes from the env's transition model (the default for our envs and Gymnasium's toy-text ones)",
     )
-    source("--step", action="store_true", help="step the env; a model only settles which assumptions hold")
-    add("--hide-model", action="store_true", help="step the env, and use its model for nothing but the true gap")
+    source(
+        "--step",
+        action="store_true",
+        help="step the env, and read from its transition model only which assumptions hold",
+    )
+    add(
+        "--hide-model",
+        action="store_true",
+        help="step the env, and use its transition model only to print the true gap",
+    )
     add("--stationary", action="store_true", help="assume that the env is the same at every step")
     add("--fixed-start", action="store_true", help="assume that every episode starts in one state")
     add("--reward-noise", action="store_true", help="allow random rewards")
-    add("--reward-free", action="store_true", help="certify the plans for all rewards in [0, 1] at once")
-    add("--replan-growth", help="replan when the episodes have grown by this share (default: 0.03)")
+    add(
+        "--reward-free",
+        action="store_true",
+        help="explore without rewards, and certify planning for every reward function in [0, 1] at once",
+    )
+    add(
+        "--replan-growth",
+        help="recompute the policy each time the episode count has grown by this fraction (default: 0.03)",
+    )
     add("--seed", help="fixes the episodes, or a log's random choices")
     add("--out", type=Path, help="a folder with no earlier result in it (default: a new one under certificates/)")
     add = parser.add_argument_group(
@@ -108,23 +131,23 @@ def _parser() -> argparse.ArgumentParser:
     ).add_argument
     add("--model", metavar="PATH", help="a saved model, a .csv or .npy table, or MODULE:FUNCTION")
     add("--algo", metavar="NAME", help="the algorithm that saved it, such as ppo (default: read from the file)")
-    add("--stochastic", action="store_true", help="judge the model's random actions, and not its likeliest")
+    add("--stochastic", action="store_true", help="sample the model's actions instead of taking the likeliest")
     add("--max-episodes", help="the most episodes to use")
     add(
         "--return-range",
         **ends,
         help="the range of an episode's return; without --log it asks for the value, in any env",
     )
-    add("--width", help="stop once the value is known this closely")
+    add("--width", help="stop once the interval for the value is this narrow")
     add("--threshold", help="stop once the value is proved above or below this")
-    add("--against", metavar="PATH", help="bound the lead over this other policy")
+    add("--against", metavar="PATH", help="bound by how much the value of --model exceeds that of this other policy")
     add("--against-algo", metavar="NAME", help="the algorithm that saved the policy of --against")
     add("--n-envs", help="envs to step side by side (default: 1)")
     add(
         "--vec-normalize",
         metavar="PATH",
         help="the saved VecNormalize that --model was trained in, or false for none "
-        "(default: the one that rl-zoo or a checkpoint saved with it)",
+        "(default: the one that rl-zoo or SB3's CheckpointCallback saved with it)",
     )
     add("--against-vec-normalize", metavar="PATH", help="the same for --against")
     add = parser.add_argument_group("a log: needs --horizon and --reward-range").add_argument

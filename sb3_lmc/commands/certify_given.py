@@ -1,4 +1,4 @@
-"""The forms of `sb3-lmc certify` that judge what the user brings: a policy or a log."""
+"""The forms of `sb3-lmc certify` that take the user's own policy or log."""
 
 import argparse
 import sys
@@ -87,7 +87,7 @@ def judge_gap(options: argparse.Namespace) -> int:
 def _log_notes(result: LogCertificate) -> list[str]:
     notes = []
     if result.held_out:
-        notes.append(f"{result.held_out:,} random episodes named the states, and were not counted.")
+        notes.append(f"{result.held_out:,} random episodes were set aside to list the states, and were not counted.")
     if result.uncounted_rows:
         notes.append(f"{result.uncounted_rows:,} rows have a state that is not listed, and were not counted.")
     if result.censored_rows:
@@ -101,13 +101,13 @@ def _log_notes(result: LogCertificate) -> list[str]:
         notes.append(f"  - action {_short(action)} in state {_short(state)}: {visits:,} rows, {share:.0%} of the bound")
     notes.append(str(result.logging_value))
     if result.estimated:
-        notes.append(f"estimated_policy.csv has the policy that looks best. {result.estimated}")
+        notes.append(f"estimated_policy.csv has the policy with the best estimated return. {result.estimated}")
         notes.append("policy.csv has the one with the best guaranteed return.")
     return notes
 
 
 def judge_log(options: argparse.Namespace) -> int:
-    """Bound what a log can vouch for."""
+    """Bound a policy's value and gap from a log."""
     if options.horizon is None or options.reward_range is None:
         raise InputError(
             "A log can't show how long an episode may be or what it may pay. Give --horizon and --reward-range."

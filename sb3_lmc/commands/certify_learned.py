@@ -101,8 +101,8 @@ def _report(agent: CertifiedAlgorithm, model: FiniteMDP | None, options: argpars
         print(f"{label}: {found['true_gap']:.4g}" + (", under the env's own rewards" if options.reward_free else ""))
     if vouched:
         print(
-            "That is for agent.zip, the policy that looks best so far. vouched.zip has the best guaranteed return, "
-            f"and a bound of {rounded(vouched['bound'], True, 4)}."
+            "That is for agent.zip, the policy with the best estimated return. vouched.zip has the best guaranteed "
+            f"return, and a bound of {rounded(vouched['bound'], True, 4)}."
         )
     if unfinished and not certificate.certified:
         print("Episodes still needed:", f"roughly {needed:.2g}" if needed else "too many to estimate")

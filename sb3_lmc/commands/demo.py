@@ -38,8 +38,8 @@ AGENTS: dict[str, tuple[type[ULMCDQN | EpsilonDQN], dict[str, Any]]] = {
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sb3-lmc demo",
-        description="Train four agents on a chain whose reward takes the right action in every state, and compare "
-        "them with an untrained network.",
+        description="Train four agents on a chain of states, where the reward is reached only by taking the right "
+        "action in every state. Compare them with an untrained network.",
     )
     parser.add_argument("--n", help="states in the chain, up to 100 (default: 40)")
     parser.add_argument("--seed", default=0, help="fixes the agents and the chain's actions (default: 0)")
@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="ENV_ID",
         help="in place of the chain, train the explore preset on MiniGrid and write a GIF (default: %(const)s)",
     )
-    parser.add_argument("--steps", help="with either of those, how long to train (default: 60000)")
+    parser.add_argument("--steps", help="with --control or --minigrid, the steps to train for (default: 60000)")
     return parser
 
 

@@ -46,7 +46,7 @@ def make_env(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
 
 
 def finite_problem(options: argparse.Namespace) -> tuple[DummyVecEnv, FiniteMDP | None, dict[str, Any]]:
-    """The env, its model if it has one to trust, and every assumption that the model or the user vouches for."""
+    """The env, its transition model if that can be used, and the agent's settings from that model and the options."""
     horizon = None if options.horizon is None else integer("horizon", options.horizon, at_least=1)
     env = DummyVecEnv([lambda: make_env(options.env_id, options.env_kwargs or {})])
     index = finite_states(env)
@@ -65,7 +65,7 @@ def finite_problem(options: argparse.Namespace) -> tuple[DummyVecEnv, FiniteMDP 
                 raise NoModelError(NOT_VOUCHED_FOR.replace("`simulate`", "--simulate"))
             model = read_model(env, steps, tested=True)
         except NoModelError as error:
-            # A model that isn't trusted may not settle the assumptions either. With --simulate the agent objects.
+            # An untrusted model must not supply the settings either. With --simulate, the agent raises the error.
             if rejected := (env.has_attr("mdp") or env.has_attr("P")) and not options.simulate:
                 if options.reward_range is None and not options.reward_free:
                     raise InputError(f"Give --reward-range. It can't be looked up: {error}.") from error

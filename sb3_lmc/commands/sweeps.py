@@ -23,7 +23,7 @@ def sweep(argv: Sequence[str]) -> int:
     try:
         status = experiments.sweep(args.file, args.out, jobs=args.jobs, scheduler=args.scheduler)
     except KeyboardInterrupt:
-        print("Stopped. Finished runs are kept, and the same command goes on from them.", file=sys.stderr)
+        print("Stopped. Finished runs are kept, and the same command continues the sweep.", file=sys.stderr)
         raise
     print(f"{status.ran} runs done, {status.reused} reused, {len(status.failed)} failed.")
     if status.failed:
@@ -42,7 +42,9 @@ def report(argv: Sequence[str]) -> int:
         metavar="N",
         help="pick a grid's best setting on the first N seeds (default: half)",
     )
-    parser.add_argument("--format", default="png", choices=["png", "pdf", "svg"], help="the plots' kind (default: png)")
+    parser.add_argument(
+        "--format", default="png", choices=["png", "pdf", "svg"], help="the plots' file format (default: png)"
+    )
     parser.add_argument("--size", nargs=2, metavar=("WIDTH", "HEIGHT"), help="the size of each figure, in inches")
     parser.add_argument("--smooth", default=1, metavar="N", help="average each run's curve over N evaluations")
     args = parser.parse_args(argv)

@@ -26,7 +26,7 @@ def _bet(wealth: np.ndarray, low: int, high: int, sample: float, stake: float, g
         K+ ← K+ (1 + min(λ, 0.75/m) (x - m))        K- ← K- (1 - min(λ, 0.75/(1 - m)) (x - m))
 
     K+ falls and K- rises with m, so a candidate that is dropped takes all those beyond it along, on the grid or not.
-    Each end is still bet on from the other side, or a mean that moved would leave one narrow cell standing.
+    Each end is still bet on from the other side, so that a mean which drifts ends in a contradiction.
     """
     cell = 1 / (wealth.shape[1] - 1)
     above, below = wealth[0, low : high + 1], wealth[1, low : high + 1]
@@ -46,7 +46,8 @@ class BettingSequence:
     """An interval that, with probability 1 - `delta`, holds the mean after every sample at once.
 
     :param delta: The chance that the interval may ever miss.
-    :param width: Size the stakes to reach this width soonest. Without it, the interval goes on closing in.
+    :param width: Tune the bets to reach an interval of this width as soon as possible. Without it, they are tuned for
+        no particular width.
     """
 
     def __init__(self, delta: float, width: float | None = None) -> None:
@@ -61,7 +62,7 @@ class BettingSequence:
 
     @property
     def contradicted(self) -> bool:
-        """Whether every mean was dropped: the samples have no common mean, or the chance `delta` came up."""
+        """Whether every candidate mean was rejected. If the samples share a mean, that has probability ≤ `delta`."""
         return self._low >= self._high
 
     @property
@@ -93,7 +94,7 @@ def betting_bounds(samples: Any, delta: float, width: float | None = None) -> tu
 
     :param samples: Numbers in [0, 1], in the order in which they came.
     :param delta: The chance that any of the intervals may miss.
-    :param width: The width to size the stakes for, if there is one.
+    :param width: The width of interval to tune the bets for, if there is one.
     """
     sequence, values = BettingSequence(delta, width), finite_array("samples", samples).ravel()
     bounds = np.empty((2, len(values)))

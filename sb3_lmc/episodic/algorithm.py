@@ -50,7 +50,7 @@ class EpisodicAlgorithm(SavedAlgorithm):
     :param verbose: 0 is silent, and 1 prints the log.
     :param seed: Fixes the agent's draws and the env's.
     :param device: Accepted for SB3's sake. These agents compute on the CPU.
-    :param unknown: Catches a mistyped name, to refuse it with the nearest valid one.
+    :param unknown: Any other keyword is an error, which suggests the nearest valid name.
     """
 
     policy: Any
@@ -58,7 +58,7 @@ class EpisodicAlgorithm(SavedAlgorithm):
     action_space: spaces.Discrete
     horizon: int
     _stepper: Stepper
-    # Whether a Box of integers is so many states, or a vector.
+    # Whether a Box of integers is treated as a finite set of states. Otherwise it is a vector.
     _numbers_boxes: ClassVar[bool] = False
     # The horizon was taken from an attribute of the env, which may mean something else.
     _horizon_is_guessed = False
@@ -161,7 +161,7 @@ class EpisodicAlgorithm(SavedAlgorithm):
         self.state_index = StateIndex.of(self.observation_space, encoding, self._numbers_boxes)
 
     def _fresh_seed(self) -> int:
-        """An earlier seed would replay the same random numbers, and the agent would count it as new evidence."""
+        """A new seed for the env. An earlier one would replay random numbers, which would count as independent data."""
         entropy = [int(copy.deepcopy(self.rng).integers(2**63)), self._lifetime_steps]
         return int(np.random.default_rng(entropy).integers(2**31))
 
@@ -184,7 +184,7 @@ class EpisodicAlgorithm(SavedAlgorithm):
         return SavedAlgorithm._wrap_env(as_vec_env(env, monitor_wrapper), verbose, monitor_wrapper)
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
-        """Go on in another copy of the same environment. A new episode always begins.
+        """Continue in another copy of the same environment. A new episode always begins.
 
         :param env: A Gymnasium env or a VecEnv, with the same spaces.
         :param force_reset: Accepted for SB3's sake.

@@ -51,7 +51,8 @@ class EpisodicPolicy:
         """The action for one observation or a batch, and the `state` to pass to the next call.
 
         :param observation: One observation, or a batch as a VecEnv gives it.
-        :param state: What the last call returned, which counts the steps. Past the horizon the last rule goes on.
+        :param state: What the last call returned, which counts the steps. Past the horizon, the policy acts as at its
+            last step.
         :param episode_start: Where true, the count starts again. A policy that depends on the step refuses a
             deterministic call that has neither this nor `state`.
         :param deterministic: Exploit what is known, instead of following the exploring rule.

@@ -110,7 +110,7 @@ def time_limit(env: VecEnv | None) -> int | None:
 def episode_limit(env: VecEnv | None) -> int | None:
     """The `time_limit`, or else the length that an attribute of the env suggests.
 
-    A name proves nothing, so a certificate that rests on the second must check that episodes do end there.
+    Such an attribute may mean something else, so a certificate that relies on it must check that episodes end there.
     """
     named = [env_attribute(env, name) for name in ("horizon", "_max_episode_steps")]
     return time_limit(env) or _least([*named, env and length_limit(env)])

@@ -83,7 +83,7 @@ class Evaluator:
             self._normalizer.obs_rms = training.obs_rms
         if self._mdp is not None:
             if isinstance(self._model, RewardFreeAlgorithm):
-                # Its own policy only explores. What it has learned shows in its plan for the env's rewards.
+                # Its own policy only explores, so evaluate the policy that it plans for the env's rewards.
                 self._agent = self._model.plan(self._mdp)
             self._update_value(self._mdp)
         returns, successes = self._play(self._env)

@@ -95,7 +95,7 @@ def named_paths(value: Any, folders: Sequence[str]) -> dict[str, str]:
         items = value.values() if isinstance(value, Mapping) else value
         return {label: path for item in items for label, path in named_paths(item, folders).items()}
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    # A lone slash is a separator far more often than it is the whole disk.
+    # A setting of "/" is far more likely to be a separator than the root folder.
     if isinstance(text, str) and text.strip("/\\") and os.path.exists(path := _path_of(text, folders)):
         return {f"named {text}": path}
     return {}

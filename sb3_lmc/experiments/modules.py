@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sb3_lmc.zoo.user_code import is_own, source_of
 
-# Their versions say all about their code.
+# The code of these packages is tracked by their versions, so their files need not be hashed.
 _HOSTS = {"sb3_lmc", "gymnasium", "stable_baselines3", "sb3_contrib", "rl_zoo3", "torch", *sys.stdlib_module_names}
 
 

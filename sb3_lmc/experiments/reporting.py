@@ -45,7 +45,7 @@ def report(
     :param plot_format: "png", "pdf" or "svg".
     :param quiet: Print nothing.
     :param size: The width and height of each figure, in inches.
-    :param smooth: Curves show each run's mean over its last so many evaluations. Tables are not smoothed.
+    :param smooth: Plot each run's moving average over this many evaluations. Tables are not smoothed.
     """
     choice("plot_format", plot_format, ("png", "pdf", "svg"))
     folder, inches, smooth = Path(folder), _size(size), integer("smooth", smooth, at_least=1)

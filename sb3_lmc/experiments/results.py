@@ -12,7 +12,7 @@ from sb3_lmc.experiments.store import Record, Store
 
 # A score covers the evaluations in this last share of a run's steps, and at most so many of them.
 LAST_SHARE, LAST_EVALUATIONS = 0.1, 10
-# Where only the optimum is known, a policy this close to it, as a share of its size, has solved the task.
+# Where only the optimum is known, a policy has solved the task if its regret is at most this fraction of |optimum|.
 NEAR_OPTIMAL = 0.1
 
 
@@ -59,7 +59,7 @@ class Cell:
     :param env: The env's entry in the sweep file, with its `label`.
     :param agent: The agent's name in the sweep file.
     :param algo: Its algorithm.
-    :param setting: Its values of the grid.
+    :param setting: Its value for each setting in the agent's `grid`.
     :param seeds: All the sweep's seeds.
     :param runs: The finished runs, in the order of the seeds.
     :param failed: The seeds that crashed.

@@ -1,4 +1,4 @@
-"""Decides which stored results still stand for a sweep's runs: those whose inputs and libraries are unchanged."""
+"""Decides which stored results a sweep can reuse: those whose inputs and libraries are unchanged."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -41,7 +41,7 @@ def _changes(records: Iterable[tuple[str, Record | None]], check: Check) -> Chan
 
 
 def find_reusable(store: Store, planned: Iterable[str], check: Check) -> Stored:
-    """A result that is out of date stays, and serves again if its inputs come back."""
+    """Find each run's result. An outdated one is kept, and is reused if its inputs return to what they were."""
     names: dict[str, list[str]] = {key: [] for key in planned}
 
     def records() -> Iterable[tuple[str, Record | None]]:

@@ -1,4 +1,4 @@
-"""Runs what a sweep still lacks, and stores each result as it arrives."""
+"""Runs the part of a sweep that has no results yet, and stores each result as it arrives."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ class SweepStatus:
     """What one call of `sweep` did.
 
     :param ran: How many runs it finished.
-    :param reused: How many it found finished.
+    :param reused: How many it skipped, because they had up-to-date results.
     :param failed: For each run that crashed, the file that holds its settings and traceback.
     """
 

@@ -72,7 +72,7 @@ def _smoothed(values: np.ndarray, window: int) -> np.ndarray:
 
 
 def _curve_steps(runs: Sequence[Run]) -> np.ndarray:
-    """The steps of the runs' evaluations, less each that the next one follows within half of the usual gap.
+    """The steps of the runs' evaluations, without those that the next one follows within half of the usual interval.
 
     Training often ends a few steps after a regular evaluation. The two differ by noise, which would draw a spike.
     """
@@ -90,7 +90,7 @@ def mean_curve(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Steps, and the mean of `returns` or `regrets` there with its interval. A run that ended keeps its last value.
 
-    :param smooth: Each run's curve is first averaged over its last so many evaluations.
+    :param smooth: Each run's curve is first replaced by its moving average over this many evaluations.
     """
     steps = _curve_steps(runs)
     curves = [_smoothed(getattr(run, name), smooth)[np.searchsorted(run.timesteps, steps, "right") - 1] for run in runs]

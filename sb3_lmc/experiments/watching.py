@@ -27,7 +27,8 @@ _EVENTS = {
     "stat": "file",
 }
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-# What these read is their own business: source lines for warnings, compiled kernels, checkpoints and our digests.
+# What these modules read is not an input of the run: source lines for warnings, compiled kernels, checkpoints and our
+# digests.
 _BOOKKEEPING = re.compile(
     r"(linecache|inspect|importlib\.metadata|numba|threadpoolctl|sb3_lmc\.jit"
     r"|sb3_lmc\.experiments\.(checkpoints|inputs|modules))\b"
@@ -38,7 +39,7 @@ _SYSTEM = ("/proc/", "/sys/", "/dev/")
 _UNSTEADY = "changed during the run"
 
 _active: list["Reads"] = []
-# A module may keep what it once read, and serve later runs from memory. So its reads stay with it.
+# A module may keep what it once read, and serve later runs from memory. So its reads are remembered with the module.
 _kept: "weakref.WeakKeyDictionary[ModuleType, Digests]" = weakref.WeakKeyDictionary()
 # The reads that a setting asked for. Only the runs with that setting depend on them.
 _asked: "weakref.WeakKeyDictionary[ModuleType, Digests]" = weakref.WeakKeyDictionary()
@@ -99,7 +100,7 @@ class Reads:
         self._other_threads = set(threading.enumerate()) - {threading.current_thread()}
 
     def add(self, digests: Digests) -> None:
-        """Count these inputs too. One that is seen with two digests can never be the same again."""
+        """Add these inputs. One that changed during the run gets a digest that never matches, to prevent reuse."""
         for label, value in digests.items():
             self._digests[label] = value if self._digests.get(label, value) == value else _UNSTEADY
 
@@ -116,7 +117,7 @@ class Reads:
                 self._by_reader[reader].add(label)
 
     def note(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Take in one of `_EVENTS`. It comes before the act, so a file is still as the run finds it."""
+        """Record one of `_EVENTS`. Python reports it before the operation, so the file is not yet modified."""
         target = arguments[event == "os.rename"]
         if event == "exec":
             _files_imported.add(target := getattr(target, "co_filename", "<"))
@@ -133,7 +134,8 @@ class Reads:
             self._written.add(path)
             if event == "os.mkdir" and not os.access(path, os.F_OK):
                 self._new_folders.add(path)
-        # Libraries look around for their own purposes, so a mere look counts only on behalf of an env or the like.
+        # Libraries check for many files of their own. So a stat or a listing counts only if code such as an env's made
+        # it.
         elif (readers or event == "open") and path not in self._written and not _lies_in(path, self._new_folders):
             self.add({(label := f"{kind} {path}"): digest_of(label)})
             if event != "stat" and self._digests[label] is not None:
@@ -189,7 +191,7 @@ def _kept_by(name: str) -> Digests:
 
 
 def was_imported_unwatched(name: str) -> bool:
-    """Whether a module of the user's was loaded before any sweep, so that nobody saw what it read at the time."""
+    """Whether a module of the user's was loaded before any sweep, so that what it read on import is unknown."""
     return name in sys.modules and modules.is_users(name) and str(modules.file_of(name)) not in _files_imported
 
 

@@ -25,7 +25,7 @@ class LSVIUCB(LinearAlgorithm):
 
     It also takes the settings of `LinearAlgorithm`.
 
-    :param bonus: The weight of the optimism. 0 makes it greedy LSVI.
+    :param bonus: The coefficient of the exploration bonus. 0 makes it greedy LSVI.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class _GaussianAlgorithm(LinearAlgorithm):
 class LSVIPHE(_GaussianAlgorithm):
     """LSVI-PHE (Ishfaq et al., 2021): Q is the largest φ·w over several draws w ~ N(ŵ, noise_scale² Λ⁻¹).
 
-    Regressing on perturbed rewards, as the paper does, gives weights of just this law.
+    Regressing on perturbed rewards, as the paper does, gives weights with exactly this distribution.
 
     It also takes the settings of `LinearAlgorithm`.
 
@@ -129,7 +129,7 @@ class LSVIPHE(_GaussianAlgorithm):
 
 
 class OPTRLSVI(_GaussianAlgorithm):
-    """OPT-RLSVI (Zanette et al., 2020): one draw w ~ N(ŵ, noise_scale² Λ⁻¹), and the best return where it is unsure.
+    """OPT-RLSVI (Zanette et al., 2020): one draw w ~ N(ŵ, noise_scale² Λ⁻¹), with optimism where data are few.
 
     Q = ρ φ·w + (1 - ρ) * the most that the remaining steps can pay, with no clipping.
 
@@ -178,12 +178,13 @@ class OPTRLSVI(_GaussianAlgorithm):
 class CPS(_GaussianAlgorithm):
     """Conditional posterior sampling (Dann et al., 2021), approximated by importance resampling.
 
-    It makes whole backward passes with weights from N(ŵ, noise_scale² Λ⁻¹), and plays one of them, chosen with odds
-    exp(feel_good * V_1(s_1)). The log's `train/effective_sample_size` says how many of them count.
+    It makes whole backward passes with weights from N(ŵ, noise_scale² Λ⁻¹), and plays one of them, chosen with
+    probability proportional to exp(feel_good * V_1(s_1)), where V_1(s_1) is that pass's value of the start state. If
+    the log's `train/effective_sample_size` is near 1, raise `n_samples`.
 
     It also takes the settings of `LinearAlgorithm`, but `per_step` must stay True.
 
-    :param feel_good: The tilt towards plans that value the start highly. 0 makes it RLSVI.
+    :param feel_good: How strongly to favour passes that give the start state a high value. 0 makes it RLSVI.
     :param n_samples: The number of passes for each episode.
     """
 
@@ -225,15 +226,15 @@ class CPS(_GaussianAlgorithm):
     def _draw_plan(self, start: Any) -> Plan:
         planner, scoring = self._planner, self._planner.greedy
         # The Gumbel-max trick resamples as the passes come, so that only the leading one is kept.
-        luck, tilts, top = self.rng.gumbel(size=self.n_samples), np.empty(self.n_samples), -np.inf
+        gumbel, tilts, top = self.rng.gumbel(size=self.n_samples), np.empty(self.n_samples), -np.inf
         for sample in range(self.n_samples):
             plan = planner.fit(scoring, self._gaussian())
             value = max(planner.values(plan, 0, [start])[0].tolist())
             tilts[sample] = self.feel_good * min(max(value, self.horizon * scoring.worst), self.horizon * scoring.best)
-            if tilts[sample] + luck[sample] > top:
-                chosen, top = plan, tilts[sample] + luck[sample]
-        odds = np.exp(tilts - tilts.max())
-        self._effective_size = float(odds.sum() ** 2 / (odds @ odds))
+            if tilts[sample] + gumbel[sample] > top:
+                chosen, top = plan, tilts[sample] + gumbel[sample]
+        probs = np.exp(tilts - tilts.max())
+        self._effective_size = float(probs.sum() ** 2 / (probs @ probs))
         return chosen
 
     def _statistics(self) -> dict[str, float]:
@@ -248,7 +249,7 @@ class ELEANOR(LinearAlgorithm):
 
     It also takes the settings of `LinearAlgorithm`, but `per_step` must stay True.
 
-    :param radius: The size of the optimism. 0 makes it greedy.
+    :param radius: The size of the confidence ellipsoid for each step's weights. 0 makes it greedy.
     """
 
     _can_pool = False

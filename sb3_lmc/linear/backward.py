@@ -181,15 +181,15 @@ def backward_pass(
 
 @kernel()
 def greedy_actions(q: np.ndarray, key: int) -> np.ndarray:
-    """The best action in each row of `q` (n, A). Ties go by the noise stream `key`, so that no action is favoured."""
+    """The best action in each row of `q` (n, A). Ties are broken at random, by the noise stream `key`."""
     n_states, n_actions = q.shape
-    luck, actions = np.empty(q.size), np.zeros(n_states, np.int64)
-    fill_normal(luck, key, 0)
+    tie_breaks, actions = np.empty(q.size), np.zeros(n_states, np.int64)
+    fill_normal(tie_breaks, key, 0)
     for state in range(n_states):
         best, row = 0, state * n_actions
         for action in range(1, n_actions):
             lead = q[state, action] - q[state, best]
-            if lead > 0 or (lead == 0 and luck[row + action] > luck[row + best]):
+            if lead > 0 or (lead == 0 and tie_breaks[row + action] > tie_breaks[row + best]):
                 best = action
         actions[state] = best
     return actions

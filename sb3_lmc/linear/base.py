@@ -35,12 +35,14 @@ Features = str | np.ndarray | Sequence[Any] | Callable[[Any, Any], Any]
 class LinearAlgorithm(EpisodicAlgorithm):
     """Least-squares value iteration: before each episode, ridge regressions from the last step back to the first.
 
-    Bonuses, noise and temperatures are for rewards whose range has width 1. Rewards are divided to make it so.
+    With features φ and targets y, each step's ridge estimate is ŵ = Λ⁻¹ Σ φ y, where Λ = λI + Σ φφᵀ. Rewards are
+    divided by the width of `reward_range`, so bonuses, noise and temperatures don't depend on their scale.
 
     :param features: "one_hot", "fourier", an (S, A, d) array, or a function `features(observation, action)` that
         returns d numbers. By default the env's own `features`, else one-hot, else Fourier features of a Box.
-    :param ridge: λ, the weight of ‖w‖² in the regression. By default 1/(2H)², so that the prior covers every return;
-        0.01 for a single vector; and 0.02 for the Langevin agents, which mix slowly under a wider prior.
+    :param ridge: λ, the weight of ‖w‖² in the regression. By default it is 1/(2H)² for a horizon H, so that the prior
+        covers every return. With `per_step=False` it is 0.01. For the Langevin agents it is 0.02, because they mix
+        slowly under a wider prior.
     :param per_step: One weight vector for each step. If False, a single one is fitted to the data of all steps.
     :param reward_range: The least and the greatest mean reward of a step. By default the range of the env's model, or
         else (0, 1), widened to hold every reward seen.

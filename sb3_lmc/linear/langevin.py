@@ -65,7 +65,7 @@ class _LangevinAlgorithm(LinearAlgorithm):
         rules = sampler_rules(self.sampler, *bounds, self.sampler_steps, self.inverse_temperature, rate, self.friction)
         if self._momentum is None:
             self._momentum = np.zeros((planner.blocks, planner.d))
-        # A constant weight would lift the greedy action for good, whether or not it is the best one.
+        # A constant coefficient would keep favouring the greedy action, whether or not it is the best one.
         feel_good = self.feel_good and self.feel_good / (planner.regressions.sums.starts.sum() + 1) ** 0.5
         draw = Draw(planner.no_noise.offsets, rules, self._momentum, self.sampler_steps, float(feel_good), self._key())
         return planner.fit(planner.greedy, draw, planner.exploring)
@@ -97,7 +97,8 @@ class LSVIASE(_LangevinAlgorithm):
     It also takes the settings of `LinearAlgorithm`.
 
     :param sampler: "lmc", or "ulmc", which needs fewer steps when Λ is ill-conditioned.
-    :param feel_good: The tilt towards weights that value the start highly. 0 leaves plain Thompson sampling.
+    :param feel_good: How strongly to favour weights that give the start state a high value. 0 leaves plain Thompson
+        sampling.
     :param friction: Only "ulmc" uses it. By default it is set from Λ's least eigenvalue.
     """
 

@@ -118,7 +118,7 @@ class FiniteMDP:
 
     @property
     def stationary(self) -> bool:
-        """Whether one layer of transitions and rewards serves every step."""
+        """Whether the transitions and rewards are the same at every step."""
         return len(self.offsets) - 1 == self.n_states * self.n_actions
 
     @property
@@ -129,7 +129,7 @@ class FiniteMDP:
 
     @property
     def random_rewards(self) -> bool:
-        """Whether the step, state, action, successor and ending can leave the reward open."""
+        """Whether a reward can be random even given the step, state, action, next state and termination."""
         keys = (self.outcomes.row, self.outcomes.next_state, self.outcomes.terminated)
         return self.unbounded_noise or bool(np.logical_and.reduce([key[1:] == key[:-1] for key in keys]).any())
 

@@ -94,10 +94,10 @@ def _from_sparse(matrices: list[Any], rewards: Any, horizon: int) -> tuple[Outco
     payoff = payoff[:1] if (payoff == payoff[0]).all() else payoff
     parts = [matrix.tocoo() for matrix in matrices]
     action = np.repeat(np.arange(n_actions), [part.nnz for part in parts])
-    state, reached, odds = (np.concatenate([getattr(part, name) for part in parts]) for name in ("row", "col", "data"))
+    state, reached, probs = (np.concatenate([getattr(part, name) for part in parts]) for name in ("row", "col", "data"))
     layer = np.arange(len(payoff))[:, None]
     paid = np.broadcast_to(payoff, (*payoff.shape[:3], n_states))[layer, state, action, reached]
-    columns = np.broadcast_arrays((layer * n_states + state) * n_actions + action, odds, reached, paid, False)
+    columns = np.broadcast_arrays((layer * n_states + state) * n_actions + action, probs, reached, paid, False)
     return Outcomes(*(column.ravel() for column in columns)), n_states, n_actions
 
 

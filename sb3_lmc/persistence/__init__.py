@@ -1,1 +1,1 @@
-"""Formats, atomic files, env state, and changes that Ctrl-C cannot tear. Importing this package loads no torch."""
+"""File formats, atomic writes, env state, and deferring Ctrl-C during updates. Importing this loads no torch."""

@@ -36,7 +36,7 @@ def _as_callbacks(value: Any) -> list[BaseCallback]:
 
 
 def _state_of(callback: BaseCallback) -> dict[str, tuple[str, Any]]:
-    # The arguments of a host's callback are settings, which the resumed run's own flags decide.
+    # The arguments of SB3's and rl-zoo's callbacks are not saved, so that the resumed run's flags can change them.
     of_a_host = type(callback).__module__.startswith(("stable_baselines3.", "sb3_contrib.", "rl_zoo3."))
     settings = inspect.signature(type(callback)).parameters if of_a_host else ()
     state: dict[str, tuple[str, Any]] = {}

@@ -52,7 +52,7 @@ def _restore_log(callback: EvalCallback, timesteps: int) -> dict[int, float]:
 
 
 def _keep_best_model(callback: EvalCallback, timesteps: int, scores: dict[int, float]) -> None:
-    """Only a better model may replace the best one. It is also copied, unless the log goes on holding its score."""
+    """Only a better model may replace the best one. It is also backed up, unless the resumed log has its score."""
     path = Path(callback.best_model_save_path or "", "best_model.zip")
     if callback.best_model_save_path is not None and path.is_file():
         with contextlib.suppress(DamagedFileError):

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back while a change to a model is half made.
+"""Defers Ctrl-C while a model is partly updated.
 
 The handler is installed only for the length of a call, and passes every signal on to the one that it replaced.
 """

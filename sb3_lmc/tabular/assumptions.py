@@ -1,4 +1,4 @@
-"""What an agent takes for granted about its problem, and the checks of that against a model and against the data."""
+"""An agent's assumptions about its problem, and how they are checked against a model and against the data."""
 
 import dataclasses
 from typing import Any
@@ -25,7 +25,7 @@ def rewards_follow_outcomes(outcomes: Outcomes) -> bool:
 
 
 def default_facts(model: FiniteMDP | None, reward_free: bool) -> dict[str, Any]:
-    """What a model says of the settings that may be left open. Without one, nothing is assumed."""
+    """Values for the settings that default to None, read from a model. Without one, the values that assume least."""
     return {
         "fixed_start": model is not None and np.count_nonzero(model.start) == 1,
         "terminates": model is None or model.outcomes.terminated.any(),
@@ -119,9 +119,9 @@ class Assumptions:
         return self._against(mdp.outcomes, np.flatnonzero(mdp.start))
 
     def against_counts(self, counts: Counts, checked: int = 1) -> str | None:
-        """How the data contradict these assumptions, if they do. Each way shows as an entry or a start.
+        """How the data contradict these assumptions, if they do. Only a new entry or start state can contradict them.
 
-        :param checked: The entries before this one are known to fit, so that a late check costs no more than an early.
+        :param checked: The entries before this one were checked already, and are skipped.
         """
         new = counts.entries[checked : counts.used]
         if not (

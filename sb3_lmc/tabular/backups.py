@@ -18,7 +18,7 @@ from sb3_lmc.jit.kernels import kernel
 def prefers(value: float, untried: bool, free: float, best: float, best_untried: bool, best_free: float) -> bool:
     """The order of actions: by clipped value, then untried first, then by the recursion without its clipping.
 
-    For thousands of visits every clipped value sits at the cap, so the last two decide where the agent goes.
+    For the first thousands of visits every clipped value equals the cap, so the last two decide where the agent goes.
     """
     if value != best:
         return value > best

@@ -49,14 +49,20 @@ class AssumptionError(InputError):
 class TabularAlgorithm(EnvBoundAlgorithm):
     """The base of the tabular agents. A subclass gives `_setup_rule` and `_plan`.
 
-    Left at None, `fixed_start`, `terminates` and `outcome_rewards` are read from the env's model, and without one
-    assume nothing. For a certificate, a model of your own is read only with `simulate`, since it may leave things out.
+    Training alternates between playing a batch of episodes and replanning, which recomputes the policy from all the
+    visit counts so far.
+
+    An env's model is its exact transition probabilities and rewards, as `.mdp` or a toy-text `P` table. If they are
+    None, `fixed_start`, `terminates` and `outcome_rewards` are read from it. Without a model they take the values that
+    assume least. An agent that gives a certificate reads a model of your own only with `simulate`, because such a model
+    may leave out rare outcomes.
 
     :param delta: The chance that the confidence bounds may fail.
-    :param reward_range: The least and greatest reward of a step. Needed unless the env has a model.
-    :param reward_noise: Rewards are random, even given the outcome.
-    :param stationary: Pool counts over steps, which assumes that the env is the same at every step.
-    :param replan_growth: Replan after max(1, growth * episodes so far) episodes.
+    :param reward_range: The least and greatest reward of a step. Needed unless the env's model is used.
+    :param reward_noise: Allow rewards that are random even given the state, the action and the next state.
+    :param stationary: Assume that the env is the same at every step, so that all steps share their counts.
+    :param replan_growth: Replan each time the number of episodes has grown by this fraction. 0 replans after every
+        episode.
     :param simulate: Draw whole batches of episodes from the env's `.mdp` or `P` table. Callbacks fire once a batch.
     :param fixed_start: Every episode starts in the same state.
     :param terminates: An episode can end before the horizon.
@@ -68,7 +74,7 @@ class TabularAlgorithm(EnvBoundAlgorithm):
     policy: TabularPolicy
     # Settings that the plan depends on, besides the assumptions.
     _rule_settings: ClassVar[tuple[str, ...]] = ("delta",)
-    # For those that a saved model may lack, the values that it was run with.
+    # The values that earlier releases used for those of these settings that their files don't record.
     _released_rule: ClassVar[dict[str, Any]] = {}
 
     def __init__(
@@ -156,7 +162,7 @@ class TabularAlgorithm(EnvBoundAlgorithm):
         self._recorder = Recorder(self._assumptions)
         self._counts = self._new_counts()
         self.episodes, self._simulated = 0, False
-        # How the assumptions failed: in a way that the counts don't show, and in a way that they do.
+        # A failed assumption. `_contradiction` can be found again in the counts, and `_spoiled` can't, so it is saved.
         self._spoiled: str | None = None
         self._contradiction: str | None = None
         self._audited, self._planned = (1, 0), -1
@@ -342,7 +348,7 @@ class TabularAlgorithm(EnvBoundAlgorithm):
         self._take_origin(state)
 
         if state["lifetime_steps"] != self._lifetime_steps:
-            # Another agent's counts may come from this very seed, whose random numbers must not be counted twice.
+            # The loaded counts may come from this same seed. Reseed, so that no random number is counted twice.
             self._lifetime_steps += state["lifetime_steps"]
             self._last_obs = None
             self.set_random_seed(self.seed)

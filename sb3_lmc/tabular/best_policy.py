@@ -34,7 +34,7 @@ class BestPolicyAlgorithm(CertifiedAlgorithm):
         return known.in_env_units(self._tables["lower"]), known.in_env_units(upper)
 
     def estimated_return(self) -> float:
-        """The return of `policy.table` in the empirical model. It is no guarantee, and on thin data it flatters."""
+        """The return of `policy.table` in the empirical model. It is no guarantee, and overestimates on little data."""
         self._gather()
         evidence = self._evidence()
         return evidence.estimate(evidence.probabilities(self.policy.table))
@@ -91,11 +91,11 @@ class BPIUCRL(BestPolicyAlgorithm):
 
     It also takes the settings of `CertifiedAlgorithm`.
 
-    :param stopping: "width", the published rule, waits until the optimal value is known to within `epsilon`. "gap"
-        bounds only what wrong actions could cost, and plays wherever that bound would fall fastest. With
-        `threshold="mixture"` it is our tightest rule.
-    :param recommend: The policy to certify, and for `predict` to play. "vouched" has the best lower bound. "estimated"
-        is the best in the empirical model, and is usually better while the data are thin.
+    :param stopping: When to stop. "width" is the published rule, which waits until the optimal value is known to within
+        `epsilon`. "gap" bounds only what wrong actions could cost, and explores where that bound would fall fastest.
+        With `threshold="mixture"` it usually needs the fewest episodes.
+    :param recommend: The policy to certify, and for `predict` to play. "vouched" is the one with the best lower bound
+        on its return. "estimated" is optimal in the empirical model, and is usually better while there is little data.
     """
 
     _paper = (KAUFMANN, 2)

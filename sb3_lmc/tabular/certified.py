@@ -18,7 +18,7 @@ from sb3_lmc.tabular.evidence import Evidence
 from sb3_lmc.tabular.policy import TabularPolicy
 from sb3_lmc.tabular.simulator import Simulator
 
-# Rows and entries that a forecast may back up, which is some tens of seconds.
+# The most rows and entries that `episodes_needed` may process in all, which takes some tens of seconds.
 FORECAST_WORK = 3 * 10**8
 
 
@@ -27,13 +27,14 @@ class Certificate:
     """If the assumptions hold, then with probability 1 - delta the policy is within `bound` of optimal.
 
     :param certified: Whether `bound` is at most `epsilon`.
-    :param bound: In the env's units; for a reward-free agent, for every reward in [0, 1]. It holds whether or not it
+    :param bound: An upper bound on the optimal expected return minus the policy's, in the env's units. For a
+        reward-free agent, it covers the planned policy for every reward function in [0, 1]. It holds whether or not it
         has reached `epsilon`, and is infinite once an assumption was seen to fail.
     :param epsilon: The gap that was asked for.
     :param delta: The chance that the bound may fail.
-    :param episodes: The episodes behind the bound.
-    :param assumptions: What the bound takes for granted, in words.
-    :param simulated: Whether any of them were drawn from the env's model.
+    :param episodes: The number of episodes that the bound is computed from.
+    :param assumptions: The assumptions under which the bound holds, as sentences.
+    :param simulated: Whether any of the episodes were drawn from the env's model.
     :param violation: How an assumption failed, if one did.
     :param env: The environment that it is about, with any wrappers that may change it.
     """
@@ -56,7 +57,8 @@ class CertifiedAlgorithm(TabularAlgorithm):
 
     :param epsilon: How far from optimal the policy may be, in the env's units; for a reward-free agent, for rewards in
         [0, 1].
-    :param threshold: "paper" for the published confidence threshold, or "mixture" for our tighter one.
+    :param threshold: The formula for the size of the confidence sets: "paper" for the published one, or "mixture" for
+        our tighter one.
     """
 
     _certifies = True
@@ -142,7 +144,7 @@ class CertifiedAlgorithm(TabularAlgorithm):
         return Threshold(kind, self._assumptions.n_outcomes, math.log(events) - math.log(self.delta))
 
     def _plan(self) -> None:
-        # Should planning be interrupted, no bound is left standing beside a policy that it wasn't computed for.
+        # If planning is interrupted, the old bound must not remain attached to a partly updated policy.
         self._tables["bound"][...] = math.inf
         self._tables["bound"][...] = min(self._rescaled_bound(self._evidence()), self.horizon) * self._assumptions.span
         self._tables["planned_episodes"][...] = self.episodes
@@ -162,7 +164,7 @@ class CertifiedAlgorithm(TabularAlgorithm):
     def episodes_needed(self) -> int | None:
         """A rough estimate of the episodes still needed, or None if that would take too long to work out.
 
-        A copy of the agent carries on in the empirical model. So it misses whatever the data haven't shown yet.
+        A copy of the agent continues in the empirical model, so the estimate ignores outcomes that were not seen yet.
         """
         self._replan()
         if self._decided:

@@ -19,7 +19,8 @@ ROW = np.dtype(
     align=True,
 )
 # An entry is one outcome. `target` is its state, or n_states if it ends the episode. Rewards are in the env's units.
-# Entry 0 is none: its `link` is the last entry in use, kept there so that Ctrl-C can't part it from the entries.
+# Entry 0 is a sentinel. Its `link` is the index of the last entry in use. Keeping that number inside the array means
+# that Ctrl-C can't leave the two inconsistent.
 ENTRY = np.dtype(
     [("count", "i8"), ("reward", "f8"), ("link", "i4"), ("target", "i4"), ("state", "i4"), ("row", "i4")], align=True
 )
@@ -151,7 +152,7 @@ class Counts:
         entries, rows = self.entries.copy(), self.rows.copy()
         entries[:used] = self.entries[order]
         entries["link"][1:used], rows["head"] = moved[entries["link"][1:used]], moved[rows["head"]]
-        # One call, so that Ctrl-C can't part the rows from their entries.
+        # One call, so that Ctrl-C can't leave the rows and the entries inconsistent.
         vars(self).update(entries=entries, rows=rows, _tidied=used)
         return True
 

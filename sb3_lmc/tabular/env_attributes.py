@@ -25,9 +25,9 @@ from sb3_lmc.mdp import FiniteMDP
 from sb3_lmc.tabular.known_model import fingerprint
 from sb3_lmc.tabular.random_streams import GENERATORS
 
-# Stands for a value that can't be seen into.
+# Marks the digest of a value whose contents can't be inspected.
 OPAQUE = "opaque"
-# These leave the steps of an episode as they are, up to a horizon that is checked by itself.
+# These don't change an env's transitions or rewards. The horizon is checked separately.
 HARMLESS = {"render_mode", "horizon", "max_episode_steps", "observation"}
 _PLUMBING = {"env", "venv", "spec", "_cached_spec", "metadata", "_metadata", "class_attributes", "num_envs"}
 _PLUMBING |= {"_np_random", "_np_random_seed", "_seeds", "_options", "reset_infos", "_saved_kwargs"}

@@ -14,7 +14,7 @@ from sb3_lmc.tabular.env_attributes import HARMLESS, OPAQUE, attributes, digest
 
 
 class Difference(NamedTuple):
-    """Why two envs may not be alike. If it isn't `certain` to bear on their steps, it only leaves room for doubt."""
+    """A difference between two envs. It is `certain` if it affects their steps, and otherwise it only might."""
 
     certain: bool
     reason: str
@@ -42,7 +42,7 @@ def _settings(layers: list[Any], prefix: str = "") -> dict[str, dict[str, str]]:
 
 def _describe_one(env: gym.Env, has_model: bool) -> dict[str, Any]:
     inner, changers = env.unwrapped, wrappers.changers(env)
-    # Our own envs step by their models, which then say all that there is to say.
+    # Our own envs behave exactly as their models say, so comparing the models is enough.
     modelled = has_model and type(inner).__module__.startswith("sb3_lmc.")
     layers = [*changers, inner]
     found: dict[str, Any] = {
@@ -78,7 +78,7 @@ def describe(env: VecEnv, has_model: bool = False) -> dict[str, Any]:
 
 
 def forget_what_moved(origin: dict[str, Any], now: dict[str, Any]) -> None:
-    """Strike from `origin` the attributes that have changed while its env ran. They are state, and not settings."""
+    """Remove from `origin` the attributes that changed while its env ran. They are running state, and not settings."""
     for one in origin["envs"]:
         for kind in ("read", "unread"):
             one[kind] = {k: v for k, v in one[kind].items() if any(v == later[kind].get(k) for later in now["envs"])}
@@ -122,7 +122,7 @@ def difference(origin: dict[str, Any], current: dict[str, Any], same_model: bool
         return Difference(False, "this kind of VecEnv doesn't show its envs")
     same_python = origin["python"] == current["python"]
     pairs = [[_between(old, new, same_model, same_python) for new in current["envs"]] for old in origin["envs"]]
-    # Each env on either side needs its like on the other.
+    # Each env on either side must match some env on the other.
     return max((min(line, key=_gravity) for line in (*pairs, *zip(*pairs, strict=True))), key=_gravity)
 
 

@@ -18,7 +18,7 @@ from sb3_lmc.tabular.assumptions import Assumptions, default_facts
 
 
 class EnvBoundAlgorithm(EpisodicAlgorithm):
-    """Settles an agent's assumptions, and notices when its settings or its env are not those that gave its counts."""
+    """Resolves an agent's assumptions, and detects a change to its settings or its env since it gathered its counts."""
 
     _numbers_boxes = True
     _reward_free: ClassVar[bool] = False
@@ -35,7 +35,7 @@ class EnvBoundAlgorithm(EpisodicAlgorithm):
     terminates: bool | None
     outcome_rewards: bool | None
     _configured: dict[str, str]
-    # The last `learn` found the env changed in place. The next looks again, since it may have been put right.
+    # The last `learn` found the env changed in place. The next checks again, in case that was undone.
     _env_in_doubt = False
     # Why the env that gave earlier counts could not be shown to be this one. The certificate lists it as an assumption.
     _unconfirmed_env: str | None = None
@@ -50,7 +50,7 @@ class EnvBoundAlgorithm(EpisodicAlgorithm):
             return None, str(error)
 
     def _settle_assumptions(self) -> FiniteMDP | None:
-        """Fill in the settings that were left open, from the model if there is one, which is returned."""
+        """Fill in the settings that are None, from the env's model if it can be used. Return that model."""
         for name in ("reward_noise", "stationary", "simulate", "read_model"):
             setattr(self, name, flag(name, getattr(self, name)))
         model, obstacle = self._trusted_model(tested=self.simulate)
@@ -64,7 +64,7 @@ class EnvBoundAlgorithm(EpisodicAlgorithm):
         if self._certifies and self._present and (reason := env_description.mixture(self._present, model is not None)):
             self._other_env = (
                 f"The envs' counts can't be pooled, because {reason}. Build them all alike, or use one env. If they "
-                "do behave alike, an agent takes your word with `set_env(env, same_env=True)`."
+                "do behave alike, say so with `set_env(env, same_env=True)`."
             )
         if model is not None and self._certifies and not (self.simulate or known_model.is_vouched_for(self.env)):
             self._fill_open_settings(None, known_model.NOT_VOUCHED_FOR)
@@ -93,7 +93,8 @@ class EnvBoundAlgorithm(EpisodicAlgorithm):
             self.reward_range = read_range(self.reward_range)
         borrowed: dict[str, str] = getattr(self, "_borrowed", {})
         if self.env is not None and not self.episodes:
-            # What an earlier env's model said need not hold for this one. Under counts, `_take_origin` sees to that.
+            # Settings that were read from an earlier env's model need not hold for this one. If the agent has counts,
+            # `_take_origin` checks the new env instead.
             for name in [name for name, value in borrowed.items() if repr(getattr(self, name)) == value]:
                 setattr(self, name, None)
             borrowed = {}
@@ -112,7 +113,7 @@ class EnvBoundAlgorithm(EpisodicAlgorithm):
 
     @contextlib.contextmanager
     def _reconfiguring(self, same_env: bool = False) -> Iterator[None]:
-        """Take in a changed setting or env as `load` would. If it is refused, the agent stays as it was."""
+        """Apply a changed setting or env as `load` would. If it is refused, the agent stays as it was."""
         state, before = self._get_state(), dict(vars(self))
         try:
             yield
@@ -125,15 +126,15 @@ class EnvBoundAlgorithm(EpisodicAlgorithm):
             raise
 
     def set_env(self, env: Any, force_reset: bool = True, same_env: bool = False) -> None:
-        """Go on in another copy of the environment. In one that may behave otherwise, nothing is certified.
+        """Continue in another copy of the env. If it may behave differently, the certificate becomes invalid.
 
-        :param same_env: Vouch that it behaves as the env that gave the counts, though it is built differently.
+        :param same_env: State that it behaves like the env that gave the counts, although it is built differently.
         """
         with self._reconfiguring(flag("same_env", same_env)):
             super().set_env(env, force_reset)
 
     def _follow_changes(self) -> None:
-        """Take in the settings that were assigned, and any change to the env in place, since the last look."""
+        """Apply any settings that were assigned, and any change to the env in place, since the last check."""
         altered = self._env_was_altered()
         if altered or self._env_in_doubt or self._settings() != self._configured:
             try:
@@ -150,7 +151,7 @@ class EnvBoundAlgorithm(EpisodicAlgorithm):
             random_streams.reseed(env, self._fresh_seed())
 
     def _env_was_altered(self) -> bool:
-        """Whether the env's time limit, settings or model have changed in place, or the model has lost our trust."""
+        """Whether the env's time limit, settings or model have changed in place, or the model is no longer usable."""
         if (time_limit(self.env) or self.horizon) < self.horizon:
             return True
         if self.env and self._present and self._has_attributes:
@@ -169,7 +170,7 @@ class EnvBoundAlgorithm(EpisodicAlgorithm):
         return self._present is not None and any(one["read"] or one["unread"] for one in self._present["envs"])
 
     def _note_running_state(self) -> None:
-        """After stepping the env, stop taking for a setting whatever has changed meanwhile."""
+        """After stepping the env, treat the attributes that changed meanwhile as running state, and not as settings."""
         if self.env and self._present and self._has_attributes:
             env_description.forget_what_moved(
                 self._present, env_description.describe(self.env, self._present_model is not None)
@@ -181,7 +182,8 @@ class EnvBoundAlgorithm(EpisodicAlgorithm):
         self._unconfirmed_env = state.get("unconfirmed_env")
         if len({self._present_model, model_id} - {None}) > 1:
             raise InputError("The counts come from an env with another model. Use that env, or start a new agent.")
-        # Envs that differ among themselves stay refused, unless the user or the env of earlier counts vouches for them.
+        # Envs that differ from one another are accepted if the user gave `same_env`. With earlier counts, each is
+        # compared with the env of those counts below.
         if state.get("same_env") or len(state["counts.count"]):
             self._other_env = None
         if present is None:
@@ -191,10 +193,10 @@ class EnvBoundAlgorithm(EpisodicAlgorithm):
         if len(state["counts.count"]) and earlier is not None:
             found = env_description.difference(earlier, present, same_model)
         elif len(state["counts.count"]) and not (same_model and all(one["modelled"] for one in present["envs"])):
-            # The first release kept no origin, but read a model only from an env with no changing wrapper.
+            # Release 0.1.1 saved no description of the env. It read a model only if no wrapper could change the env.
             wrapped = present["vector"] or any(len(one["class or wrappers"]) > 1 for one in present["envs"])
             if model_id and not same_model and (wrapped or (state["simulated"] and self.read_model)):
-                found = env_description.Difference(True, "its own can't be trusted, under its class or wrappers")
+                found = env_description.Difference(True, "its class or wrappers may change what its model says")
             else:
                 found = env_description.Difference(False, "the file keeps no description to compare it with")
         if found:

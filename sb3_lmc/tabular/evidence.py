@@ -1,4 +1,4 @@
-"""What a set of counts proves, whoever gathered it. Values are for rewards rescaled to [0, 1]."""
+"""Confidence bounds from a set of counts, however they were gathered. Values are for rewards rescaled to [0, 1]."""
 
 import copy
 import dataclasses
@@ -46,9 +46,10 @@ class Gaps:
 
 
 class Evidence:
-    """The KL balls around some counts, as of now. All its bounds hold together, for all policies, on one event.
+    """The confidence sets for the current counts. If all contain the truth, every bound here holds for every policy.
 
-    :param lumped: A state that stands for many, so that the reward for reaching it could be any.
+    :param lumped: The state that stands for all of a log's unlisted states, or -1. The reward for reaching it is
+        unknown.
     :param limits: (H,2): the least and the greatest return from each step on, in the env's units, if they are known.
     """
 
@@ -116,7 +117,7 @@ class Evidence:
         return Gaps(self.from_start(gaps[0]), gaps, stays, upper, lower, policy)
 
     def attribution(self, gaps: Gaps) -> np.ndarray:
-        """For each row of the counts, about how much of `gaps.bound` is owed to its lack of data."""
+        """For each row of the counts, about how much of `gaps.bound` is due to its lack of data."""
         known = self.known
         values = np.zeros((known.horizon + 1, known.n_states + 1, 3))
         values[:-1, :-1, gap_backups.GAP] = gaps.by_state
@@ -134,9 +135,10 @@ class Evidence:
     def most_informative(self, gaps: Gaps, otherwise: np.ndarray) -> np.ndarray:
         """The (H,S) table whose next episode should lower `gaps.bound` most. A tie goes to `otherwise`.
 
-        A ball shrinks as a power of its count n, so one more sample takes about 1/n off its row's share. That
-        sees only the terms that decide the bound now, and in a grid many others wait just below them. So half of the
-        time the answer is `otherwise`, by a hash of the episodes, which a loaded agent repeats.
+        A ball shrinks as a power of its count n, so one more sample removes about 1/n of its row's contribution. That
+        accounts only for the terms that determine the bound now, and in a grid world many others are nearly as large.
+        So half of the time this returns `otherwise`. A hash of the episode count decides which half, so that a loaded
+        agent makes the same choice.
         """
         if int(self._episodes) * _GOLDEN % 2**64 >> 63:
             return otherwise

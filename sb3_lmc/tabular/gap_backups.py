@@ -13,7 +13,8 @@ from sb3_lmc.jit.kernels import kernel
 
 # The columns of `attribution`'s arrays: G, Vup and Vlo.
 GAP, UP, LO = range(3)
-# The most weight that `attribution` hands to unseen outcomes. More would starve the states that thin rows do lead to.
+# The most weight that `attribution` passes to unseen outcomes. With more, the states that were seen to follow a rarely
+# visited row would get too little.
 _MOST_LEAK = 0.1
 
 
@@ -91,7 +92,7 @@ def attribution(
     stays: np.ndarray,
     starts: np.ndarray,
 ) -> np.ndarray:
-    """For each row, about how much of the bound is owed to the size of its ball.
+    """For each row, about how much of the bound is due to the size of its ball.
 
     This is the chain rule, run forwards through `gap_bounds`. Each state holds the weights that its G, Vup and Vlo
     have in the bound, and hands them on to the terms that decide those three. A row's share is its weight times

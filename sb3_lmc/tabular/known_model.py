@@ -64,7 +64,7 @@ def _author_module(env: gym.Env) -> str:
 def is_vouched_for(env: Any) -> bool:
     """Whether the model that `read_model` found is known to be exact, because we have read the code that steps by it.
 
-    Sampled steps can't show that of any other model: it may leave out a rare outcome that decides the best policy.
+    No sample of steps can show that for another model: it may leave out a rare outcome that decides the best policy.
     """
     return all(module.startswith(_VOUCHED_FOR) for module in in_each_env(env, _author_module))
 

@@ -83,23 +83,23 @@ def _disagreement(mdp: FiniteMDP, env: gym.Env, index: StateIndex, steps: int, m
 def _against_row(mdp: FiniteMDP, row: int, shown: list[tuple], log_union: float) -> str | None:
     """Compare (next state, reward, terminated, count) tuples with one row of the model."""
     if row == _START:
-        place, odds, states = "a reset", mdp.start, np.arange(mdp.n_states)
+        place, probs, states = "a reset", mdp.start, np.arange(mdp.n_states)
         rewards, ends = np.zeros((2, mdp.n_states))
     else:
         state, action = divmod(row % (mdp.n_states * mdp.n_actions), mdp.n_actions)
         place = f"action {action} in state {state}"
-        _, odds, states, rewards, ends = (column[mdp.offsets[row] : mdp.offsets[row + 1]] for column in mdp.outcomes)
+        _, probs, states, rewards, ends = (column[mdp.offsets[row] : mdp.offsets[row + 1]] for column in mdp.outcomes)
     tally: collections.Counter = collections.Counter()
     for reached, reward, terminated, count in shown:
         fits = (states == reached) & (mdp.unbounded_noise | (abs(rewards - reward) <= 1e-6 * abs(reward) + 1e-12))
         if terminated is not None:
             fits &= ends == terminated
-        if not (chance := odds[fits].sum()):
+        if not (chance := probs[fits].sum()):
             ending = "" if row == _START else f" with reward {reward:g}" + " and ended the episode" * bool(terminated)
             return f"{place} led to state {reached}{ending}, which the model rules out"
         tally[fits.argmax(), chance] += count
     total = sum(tally.values())
     distance = sum(count / total * math.log(count / total / chance) for (_, chance), count in tally.items())
-    if distance > rates(MIXTURE, len(odds), log_union, -math.inf, float(total), len(tally))[0]:
-        return f"in {total:,} tries, {place} had other odds than the model gives"
+    if distance > rates(MIXTURE, len(probs), log_union, -math.inf, float(total), len(tally))[0]:
+        return f"in {total:,} tries, {place} had other frequencies than the model's probabilities"
     return None

@@ -8,7 +8,7 @@ from sb3_lmc.episodic.states import StateIndex
 
 
 class TabularPolicy(EpisodicPolicy):
-    """Two (H,S) tables of actions, counted from 0: `table` is the answer, and `exploring_table` gathers the data.
+    """Two (H,S) tables of actions, counted from 0: `table` is the learned policy, and `exploring_table` gathers data.
 
     A policy from `plan` also has a `bound` on how far from optimal it is.
     """

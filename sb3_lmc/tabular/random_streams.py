@@ -68,7 +68,7 @@ def reachable(roots: list[Any], with_globals: bool = False) -> list[Any]:
 def _reseed_one(env: gym.Env, index: int, seed: int, parent: int) -> None:
     rng, roots = np.random.default_rng([seed, index]), layers_of(env)
     if os.getpid() != parent:
-        # Envs in one process share these, and so draw apart. Each worker has a copy.
+        # Envs in one process share these generators, and so get different numbers. Workers have identical copies.
         homes = [home for layer in roots for home in (type(layer), sys.modules.get(type(layer).__module__)) if home]
         roots += [value for home in homes for value in vars(home).values() if isinstance(value, GENERATORS)]
         roots.append(torch.default_generator)
@@ -118,7 +118,7 @@ def refuse_shared_streams(env: VecEnv) -> None:
                 shown = [transition[:4] for transition in stepper.step([space.sample(mask)] * env.num_envs)]
                 over = any(shown[0][2:])
             rounds[tuple(story)] += 1
-    # An independent env is as likely to play these rounds in any other order.
+    # An independent env would be as likely to play these rounds in any other order. That gives the p-value.
     log_orders = math.lgamma(_ROUNDS + 1) - sum(math.lgamma(count + 1) for count in rounds.values())
     if (env.num_envs - 1) * log_orders > -math.log(_FALSE_ALARM):
         raise InputError(

@@ -116,7 +116,7 @@ class RFExpress(CertifiedRewardFree):
 
 
 class RFUCRL(CertifiedRewardFree):
-    """RF-UCRL (Kaufmann et al., 2021). With R the range of what an outcome can be worth,
+    """RF-UCRL (Kaufmann et al., 2021). With R the range of the reward plus the next state's value,
 
         E_h = min(R, R sqrt(2β/n) + p̂ max_a E_{h+1})
 
@@ -124,8 +124,9 @@ class RFUCRL(CertifiedRewardFree):
 
     It also takes the settings of `CertifiedAlgorithm`.
 
-    :param stopping: "range" is the rule above, which lets every step's outcome decide the whole return. "variance" uses
-        that they can't all do so. With `threshold="mixture"` it is our tightest reward-free rule.
+    :param stopping: When to stop. "range" is the published rule above, whose bonuses scale with the range of the
+        return. "variance" scales them with its variance instead. With `threshold="mixture"` it needs the fewest
+        episodes of our reward-free rules.
     """
 
     _paper = (KAUFMANN, 2)

@@ -19,10 +19,10 @@ from sb3_lmc.tabular.simulator import ANY_ACTION
 class RFRLExplore(RewardFreeAlgorithm):
     """RF-RL-Explore (Jin et al., 2020). It has no certificate, and `learn` returns once its budgets are spent.
 
-    For each goal (step, state), EULER learns afresh to get there. Each of its policies, with a uniform action at
-    the goal, joins a pool. The model is then built from episodes of policies drawn from the pool, and from
-    those alone. The pool is never stored: each policy plays its multinomial share of those episodes as soon as
-    EULER has made it, which gives the same distribution of data in another order.
+    Each (step, state) in turn is a goal. EULER, a regret-minimising learner, learns from scratch to reach it. Every
+    policy that EULER plays joins a pool, with a uniformly random action at the goal. The empirical model is built only
+    from episodes of policies that are drawn from the pool. The pool is never stored: each policy plays its multinomial
+    share of those episodes as soon as EULER has made it, which gives the same distribution of data in another order.
 
     It also takes the settings of `TabularAlgorithm`.
 
@@ -85,7 +85,7 @@ class RFRLExplore(RewardFreeAlgorithm):
             size, schedule["owed"] = schedule["owed"], 0
             return Batch(mixed, self._counts, size)
         if schedule["pooled"] == self._pool_size:
-            # This env only keeps step with others that are still playing the last episodes.
+            # Other envs are still playing the last episodes, so this one plays too, and its data are discarded.
             return Batch(table.copy(), self._new_counts(), 1)
 
         goal, played = divmod(schedule["pooled"], self.euler_episodes)

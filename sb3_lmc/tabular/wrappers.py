@@ -1,4 +1,4 @@
-"""What stands between an agent and its innermost environment."""
+"""Finding the wrappers and replaced methods that may change what an env does."""
 
 from typing import Any
 

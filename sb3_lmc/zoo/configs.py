@@ -1,4 +1,4 @@
-"""Finds an algorithm's zoo entry for an env, and lays a user's settings over it."""
+"""Finds an algorithm's zoo entry, its packaged hyperparameters for an env, and applies the user's overrides."""
 
 import difflib
 import functools
@@ -122,7 +122,10 @@ def _equal(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
 
 
 def entry_name(config: Mapping[str, Any], env_id: str, kwargs: Mapping[str, Any], siblings: bool = True) -> str | None:
-    """With `siblings` an entry whose id has the same env and arguments, else the env's own, `atari` or `default`."""
+    """The name of the entry for an env: its own id, or else `atari` or `default`.
+
+    :param siblings: Prefer an entry under another id that builds the same env with the same arguments.
+    """
     names = [env_id]
     if ExperimentManager.is_atari(env_id):
         names.append("atari")

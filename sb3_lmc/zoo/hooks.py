@@ -1,4 +1,4 @@
-"""What we change in rl-zoo, which has no plugin mechanism: for one command, or for good by `register`."""
+"""What we change in rl-zoo, which has no plugin mechanism: for one command, or permanently by `register`."""
 
 import argparse
 import contextlib
@@ -145,7 +145,7 @@ def _score_finished_trial(original: Callable[..., Any], callback: TrialEvalCallb
 
 def _evaluate(original: Callable[..., Any], model: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(model, RewardFreeAlgorithm):
-        # Its own policy only explores. What it has learned shows in its plan, if the env has a model with rewards.
+        # Its own policy only explores. If the env has a model, evaluate the policy that it plans for the env's rewards.
         with contextlib.suppress(InputError):
             model = model.plan(read_model(env, model.horizon))
     return original(with_masks(model, env), env, *args, **kwargs)

@@ -124,5 +124,5 @@ def _find_model(original: Callable[..., Any], exp_id: int, folder: str, algo: st
         runs = (path.parent.name.removeprefix(f"{env_name}_") for path in Path(folder, algo).glob(f"*/{env_name}.zip"))
         if numbers := [int(run) for run in runs if run.isdigit()]:
             advice = f"The latest final model is at `--exp-id {max(numbers)}`."
-        # rl-zoo answers those two errors with a download, and this one not.
+        # rl-zoo tries to download a model after either of those two errors, but not after this one.
         raise FileNotFoundError(f"There is no trained model: {error}. {advice}") from error

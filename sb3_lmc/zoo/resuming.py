@@ -239,7 +239,8 @@ class ResumableManager(ExperimentManager):
         for number in _STOP_SIGNALS:
             self._session.cleanup.enter_context(_handling(number, self._on_signal))
         others = list(self.callbacks)
-        # rl-zoo ends the first callback a second time, even after an error, so that must not be the checkpoints'.
+        # rl-zoo calls the first callback's `on_training_end` a second time, even after an error. So the checkpoint
+        # callback must not come first.
         going = ConvertCallback(lambda *_: self._checkpoints is not None or not self._session.exit_status)
         self.callbacks += [going, *self._restorers]
         if self._checkpoints is not None:
@@ -277,7 +278,7 @@ class ResumableManager(ExperimentManager):
         session.record.finished = True
         session.record.write(folder)
         if not self.save_replay_buffer:
-            # It is from a stop, and `--trained-agent` would take it for the final one.
+            # This replay buffer was saved at an earlier stop, and `--trained-agent` would mistake it for the final one.
             (folder / "replay_buffer.pkl").unlink(missing_ok=True)
 
     def hyperparameters_optimization(self) -> None:

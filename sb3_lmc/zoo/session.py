@@ -13,7 +13,7 @@ from sb3_lmc.zoo.run_record import RunRecord, furthest_model, latest_run, run_at
 from sb3_lmc.zoo.unused_flags import check_training_flags, given_flags
 from sb3_lmc.zoo.values import plain
 
-# A run has settled these, so resuming it cannot change them.
+# These are fixed when a run starts, and resuming it cannot change them.
 _SETTLED = (
     *("algo", "env", "seed", "n_timesteps", "hyperparams", "env_kwargs", "conf_file"),
     *("optimize_hyperparameters", "eval_episodes", "trained_agent", "trial_id"),
@@ -43,7 +43,13 @@ class Session:
     def parse(self, parser: argparse.ArgumentParser) -> argparse.Namespace:
         """Add our flags to rl-zoo's parser, and read the command line."""
         add = parser.add_argument_group("options that sb3-lmc adds").add_argument
-        add("--resume", nargs="?", const="", metavar="RUN", help="go on with a run (default: the latest on this env)")
+        add(
+            "--resume",
+            nargs="?",
+            const="",
+            metavar="RUN",
+            help="continue a stopped run (default: the latest on this env)",
+        )
         add("--checkpoint-freq", metavar="N", help="for our DQN agents, also write a checkpoint every N steps")
         add("--keep-checkpoints", default=2, metavar="K", help="how many checkpoints to keep (default: 2)")
         args, given = parser.parse_args(self.record.argv), given_flags(parser, self.record.argv)

@@ -1,7 +1,7 @@
 """The one way in which a typed value is read, on a command line or in a YAML file.
 
-A value without quotes stays a `Word` until the argument that it is for is known: `no` is False for a flag and text
-for a name, and so is `1.10` for a number and for a name. This module needs no extra.
+A value without quotes stays a `Word` until the argument that it is for is known: `no` is False for a boolean and
+text for a string. Likewise `1.10` is a number or text. This module needs no extra.
 """
 
 import ast
@@ -156,7 +156,7 @@ def settle_calls(calls: Any) -> Any:
         return list(map(settle_calls, calls))
     if type(calls) is dict and len(calls) == 1:
         ((name, arguments),) = calls.items()
-        # Building it tells of a name that can't be imported.
+        # A name that can't be imported is reported later, when the wrapper or callback is built.
         with contextlib.suppress(ImportError, AttributeError, TypeError):
             return {name: settle_all(arguments, parameters_of(pkgutil.resolve_name(name)))}
     return plain(calls)
@@ -177,7 +177,9 @@ def read_pairs(flag: str, words: Iterable[str], names: Mapping[str, Any]) -> lis
         if not (pair := _PAIR.fullmatch(word.removesuffix(","))):
             raise InputError(f"{flag} takes KEY:VALUE words, such as size:4, not {word!r}.")
         if re.fullmatch(r"(?!lambda\s)[\w.+-]+([,;]\s*|\s+)\w+[:=].*", pair[2]):
-            raise InputError(f"{flag}: {word!r} holds two settings in one word. Part them by a space, outside quotes.")
+            raise InputError(
+                f"{flag}: {word!r} holds two settings in one word. Separate them by a space, outside quotes."
+            )
         value = ShellWord(pair[2].strip())
         value.names = dict(names)
         pairs.append((pair[1], value))

@@ -1,4 +1,4 @@
-"""YAML read as people mean it. Zoo configs and sweep files both come through here."""
+"""Reads zoo configs and sweep files. It rejects repeated keys, and leaves unquoted values to be typed by their use."""
 
 import os
 from pathlib import Path

@@ -137,14 +137,14 @@ def test_a_step_column_must_count_from_the_start():
 
 
 def test_names_that_look_alike_get_a_warning():
-    with pytest.warns(UserWarning, match="'X' and 'x' are counted apart"):
+    with pytest.warns(UserWarning, match="'X' and 'x' are treated as different"):
         assert certify(write(HEADER + "1,a,x,0,a,0\n1,a,X,0,a,0"), states=["a"]).policy.actions == ["X", "x"]
 
 
 def test_bad_tables(monkeypatch):
     with pytest.raises(InputError, match="no column `reward`"):
         certify(write(names().drop(columns="reward").to_csv()))
-    with pytest.raises(InputError, match=r"row 2: `reward` is '1,250'\. That mark could be"):
+    with pytest.raises(InputError, match=r"row 2: `reward` is '1,250'\. Its comma or point could be"):
         certify(write(HEADER + '1,a,x,"1,250",a,0'), reward_range=(0, 2000))
     with pytest.raises(InputError, match=r"row 0: `state` is 'a'\. Give it one action"):
         NamedPolicy.read(pd.DataFrame({"state": ["a", "a"], "action": [0, 1]}))

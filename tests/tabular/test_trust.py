@@ -88,7 +88,7 @@ def apart(build):
         (lambda: Stingy([river]), "wrapper Stingy"),
         (lambda: apart(lambda: TimeLimit(Monitor(river()), 6)), "wrapper Monitor"),
         (lambda: apart(lambda: TransformReward(river(), abs)), "wrapper TransformReward"),
-        (lambda: Coin(heads=0.44), "other odds"),
+        (lambda: Coin(heads=0.44), "other frequencies"),
         (lambda: Coin(prize=0.9), "with reward 0.9, which the model rules out"),
         (lambda: Coin(ends=True), "ended the episode"),
         (lambda: Coin(start=1), "a reset led to state 1"),
