@@ -85,10 +85,8 @@ def tabulate(
         start = {"episode_start": np.ones(1, bool)} if getattr(policy, "memory", False) is True else {}
         action, memory = policy.predict(observation, deterministic=True, **start)
         if memory is not None:
-            greedy = " To judge it as plainly greedy on Q, give a function that returns only `predict`'s action."
-            raise InputError(
-                f"The policy carries a `state` from step to step, {NOT_A_TABLE}{greedy * hasattr(policy, 'q_values')}"
-            )
+            advice = " To certify it without its memory, load it with `memory=False`." if start else ""
+            raise InputError(f"The policy carries a `state` from step to step, {NOT_A_TABLE}{advice}")
         return action
 
     greedy = steady_answers(ask, observations, policy.predict if is_hand_written(policy) else None)
@@ -98,8 +96,8 @@ def tabulate(
         raise InputError(f"The policy's probabilities with `deterministic=False` are unknown, {NOT_A_TABLE}")
     with torch.no_grad():
         rows = [inner.get_distribution(inner.obs_to_tensor(one)[0]).distribution.probs for one in observations]
-    odds = torch.cat(rows).double().cpu().numpy()
-    return np.broadcast_to(odds / odds.sum(axis=1, keepdims=True), shape).copy()
+    probs = torch.cat(rows).double().cpu().numpy()
+    return np.broadcast_to(probs / probs.sum(axis=1, keepdims=True), shape).copy()
 
 
 def _by_step(policy: Any, space: spaces.Space, observations: list[Any], horizon: int, deterministic: bool) -> Any:

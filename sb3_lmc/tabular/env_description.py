@@ -14,7 +14,7 @@ from sb3_lmc.tabular.env_attributes import HARMLESS, OPAQUE, attributes, digest
 
 
 class Difference(NamedTuple):
-    """Why two envs may not be alike. If it isn't `certain` to bear on their steps, it only leaves room for doubt."""
+    """A difference between two envs. It is `certain` if it affects their steps, and otherwise it only might."""
 
     certain: bool
     reason: str
@@ -22,7 +22,7 @@ class Difference(NamedTuple):
 
 def _name_one(env: gym.Env) -> str:
     inner = env.unwrapped
-    names = [type(layer).__name__ for layer in wrappers.changers(env)]
+    names = wrappers.changer_names(env)
     return " in ".join([inner.spec.id if inner.spec else type(inner).__name__, *names[::-1]])
 
 
@@ -42,7 +42,7 @@ def _settings(layers: list[Any], prefix: str = "") -> dict[str, dict[str, str]]:
 
 def _describe_one(env: gym.Env, has_model: bool) -> dict[str, Any]:
     inner, changers = env.unwrapped, wrappers.changers(env)
-    # Our own envs step by their models, which then say all that there is to say.
+    # Our own envs behave exactly as their models say, so comparing the models is enough.
     modelled = has_model and type(inner).__module__.startswith("sb3_lmc.")
     layers = [*changers, inner]
     found: dict[str, Any] = {
@@ -78,7 +78,7 @@ def describe(env: VecEnv, has_model: bool = False) -> dict[str, Any]:
 
 
 def forget_what_moved(origin: dict[str, Any], now: dict[str, Any]) -> None:
-    """Strike from `origin` the attributes that have changed while its env ran. They are state, and not settings."""
+    """Remove from `origin` the attributes that changed while its env ran. They are running state, and not settings."""
     for one in origin["envs"]:
         for kind in ("read", "unread"):
             one[kind] = {k: v for k, v in one[kind].items() if any(v == later[kind].get(k) for later in now["envs"])}
@@ -96,12 +96,14 @@ def _between(first: dict[str, Any], second: dict[str, Any], same_model: bool, sa
         # A function's bytecode differs from one Python to the next.
         found = [one for one in found if not one.reason.endswith("arguments")]
         return max([*found, Difference(False, "settings can't be compared across versions of Python")])
-    for kind in ("read", "unread"):
-        for key in sorted(first[kind].keys() & second[kind].keys()):
-            if first[kind][key] != second[kind][key]:
-                found.append(Difference(kind == "read", f"they differ in {key.partition(' ')[2]}"))
-            elif kind == "read" and first[kind][key].endswith(OPAQUE):
-                found.append(Difference(False, f"{key.partition(' ')[2]} can't be compared"))
+    # A description from an earlier release may list as unread an attribute that is now seen to be read.
+    old, new = (one["read"] | one["unread"] for one in (first, second))
+    for key in sorted(old.keys() & new.keys()):
+        is_read = key in first["read"] or key in second["read"]
+        if old[key] != new[key]:
+            found.append(Difference(is_read, f"they differ in {key.partition(' ')[2]}"))
+        elif is_read and old[key].endswith(OPAQUE):
+            found.append(Difference(False, f"{key.partition(' ')[2]} can't be compared"))
     return max(found, key=lambda one: one.certain, default=None)
 
 
@@ -120,7 +122,7 @@ def difference(origin: dict[str, Any], current: dict[str, Any], same_model: bool
         return Difference(False, "this kind of VecEnv doesn't show its envs")
     same_python = origin["python"] == current["python"]
     pairs = [[_between(old, new, same_model, same_python) for new in current["envs"]] for old in origin["envs"]]
-    # Each env on either side needs its like on the other.
+    # Each env on either side must match some env on the other.
     return max((min(line, key=_gravity) for line in (*pairs, *zip(*pairs, strict=True))), key=_gravity)
 
 

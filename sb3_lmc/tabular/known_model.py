@@ -64,21 +64,19 @@ def _author_module(env: gym.Env) -> str:
 def is_vouched_for(env: Any) -> bool:
     """Whether the model that `read_model` found is known to be exact, because we have read the code that steps by it.
 
-    Sampled steps can't show that of any other model: it may leave out a rare outcome that decides the best policy.
+    No sample of steps can show that for another model: it may leave out a rare outcome that decides the best policy.
     """
     return all(module.startswith(_VOUCHED_FOR) for module in in_each_env(env, _author_module))
 
 
 def _obstacle(env: vec_env.VecEnv) -> str | None:
     """What may change the innermost envs' steps on their way to the agent."""
-    names, core = wrappers.vector_changers(env), env.unwrapped
-    if isinstance(core, vec_env.DummyVecEnv):
-        names += [type(layer).__name__ for one in core.envs for layer in wrappers.changers(one)]
-    if names:
+    inner = [name for names in in_each_env(env, wrappers.changer_names) for name in names]
+    if names := wrappers.vector_changers(env) + inner:
         return f"the wrapper {names[0]} may change what the env's model says"
-    if not (has_attr(core, "mdp") or has_attr(core, "P")):
+    if not (has_attr(env.unwrapped, "mdp") or has_attr(env.unwrapped, "P")):
         return "the env has neither an `.mdp` nor a `P` table"
-    return None if isinstance(core, vec_env.DummyVecEnv) else wrappers.hidden_change(core)
+    return None
 
 
 def read_model(env: vec_env.VecEnv, horizon: int, tested: bool = False, must_end: bool = False) -> FiniteMDP:

@@ -9,6 +9,7 @@ import yaml
 from stable_baselines3.common.env_util import make_vec_env
 
 import sb3_lmc.envs.minatar  # noqa: F401
+from sb3_lmc.commands import saved_policies
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.envs.atari import AtariFrameStack, AtariWrapper
 from sb3_lmc.experiments.training import build
@@ -107,3 +108,7 @@ def test_each_atari_entry_starts_on_several_seeds(algo, freeway):
         before = abs(model.q_values(screen)).max()
         model.train(5, 2)
         assert abs(model.q_values(screen)).max() < 10 * before + 1
+
+
+def test_certify_takes_each_of_our_names_as_its_algo():
+    assert {name: saved_policies._algorithm(name).__name__ for name in OURS} == OURS
