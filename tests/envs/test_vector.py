@@ -71,6 +71,23 @@ def test_replay_holds_only_real_steps(kind, rule, lengths):
     assert model.replay_buffer.size() * len(lengths) >= 200 * len(lengths) - resets - 40
 
 
+@pytest.mark.filterwarnings("ignore::sb3_lmc.dqn.FreshEpisodeWarning")
+@pytest.mark.parametrize("through_checkpoint", [False, True])
+def test_waiting_transitions_outlast_a_reset(through_checkpoint, tmp_path):
+    def envs():
+        return counting("wrapped", AutoresetMode.NEXT_STEP, [1, 11], masked=True)
+
+    # In 8 steps the first env makes 4 transitions, so the second's last 4 are still waiting.
+    model = EpsilonDQN("MlpPolicy", envs(), buffer_size=100, n_steps=3, seed=0).learn(16)
+    assert model.replay_buffer.size() == 4
+    if through_checkpoint:
+        model.save_checkpoint(tmp_path / "run")
+        model = EpsilonDQN.load_checkpoint(tmp_path / "run", env=envs())
+    buffer = model.learn(24, reset_num_timesteps=not through_checkpoint).replay_buffer
+    assert buffer.next_observations[:10, 1].ravel().tolist() == [1, 2, 3, 4, 5, 6, 7, 8, 1, 2]
+    assert buffer.ends[7, 1] and buffer.timeouts[7, 1]
+
+
 def test_an_env_that_is_written_as_a_batch():
     model = ULMCDQN("MlpPolicy", gym.make_vec("CartPole-v1", 4), seed=0).learn(600)
     buffer = model.replay_buffer

@@ -60,6 +60,7 @@ from sb3_lmc.dqn.shell.arguments import Arguments, describe, takes
 from sb3_lmc.dqn.shell.migrations import migrate
 from sb3_lmc.dqn.shell.planning import relabelled
 from sb3_lmc.dqn.shell.player import Player
+from sb3_lmc.dqn.shell.reset_steps import WithoutResetSteps
 from sb3_lmc.dqn.shell.single_env import SingleEnv, copied, quickest_step
 from sb3_lmc.dqn.trainer import PROBE_SIZE, Round, Trainer
 from sb3_lmc.dqn.watchdog import WarnOnce, Watchdog
@@ -629,7 +630,7 @@ class BaseDQN(DQN):
             self._stopped_rollout = None
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         if resets or self._player.queues is None:
-            self._player.begin_episodes(env)
+            self._player.begin_episodes(env, buffer)
         if resets:
             self._last_obs = copied(self._last_obs)
             env_checks.check_normaliser(env, self._vec_normalize_env, self._last_obs)
@@ -1146,7 +1147,8 @@ class BaseDQN(DQN):
             keep_final_masks(self.env)
         header = {"num_timesteps": self.num_timesteps, "total_timesteps": self._total_timesteps}
         header |= {"classes": self.sb3_lmc_stamp["classes"]}
-        checkpoints.write(path, header, packed, self.replay_buffer, self.policy, self.env, self._torn)
+        waiting = None if self._player.queues is None else self._player.queues.state_dict()
+        checkpoints.write(path, header, packed, self.replay_buffer, waiting, self.policy, self.env, self._torn)
 
     @classmethod
     def load_checkpoint(
@@ -1169,6 +1171,8 @@ class BaseDQN(DQN):
         model = cls.load(checkpoint.model, env, device, force_reset=False, **settings)
         assert model.env is not None
         model.replay_buffer = checkpoint.replay(model.env)
+        if checkpoint.waiting is not None:
+            model._player.queues = WithoutResetSteps(model.replay_buffer, checkpoint.waiting)
         model._adopt_edits()
         if model._settings.common.use_action_masks:
             keep_final_masks(model.env)

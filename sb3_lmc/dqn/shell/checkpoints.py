@@ -64,11 +64,16 @@ def write(
     header: dict[str, Any],
     model: io.BytesIO,
     buffer: Any,
+    waiting: list[list[tuple]] | None,
     policy: BasePolicy,
     env: VecEnv,
     torn: bool,
 ) -> None:
-    """Write a saved model with its replay and its env. They must be between two steps, unless the episode is `torn`."""
+    """Write a saved model with its replay buffer and its env. Call it between two steps of the env.
+
+    :param waiting: The transitions that `WithoutResetSteps` has not yet passed to the buffer, if the env needs that.
+    :param torn: Whether an exception ended `learn`, so that the env may be a step ahead of the buffer.
+    """
     saved_env = uninterrupted(save_env)(env)  # saving an emulator plays it on and back
     if torn and saved_env["problem"] is None:
         saved_env["problem"] = "an exception ended `learn`, perhaps in the middle of a step"
@@ -78,6 +83,7 @@ def write(
     around = {"env": saved_env, "normaliser": _statistics(env), "torch_generator": torch.get_rng_state().numpy()}
     if (generator := _gpu_generator(policy.device)) is not None:
         around["cuda_generator"] = generator.get_state().numpy()
+    around["waiting"] = waiting
     around["trainable"] = {name: weight.requires_grad for name, weight in policy.named_parameters()}
     with open_for_saving(path, SUFFIX) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("checkpoint.json", json.dumps({"format_version": CHECKPOINT_FORMAT} | header))
@@ -88,9 +94,10 @@ def write(
 
 
 class Checkpoint:
-    """A checkpoint file that is whole, and that holds an agent of the class `agent`.
+    """Opens a checkpoint file, and checks that it is undamaged and holds an agent of the class `agent`.
 
     :ivar model: The saved model in it.
+    :ivar waiting: The transitions that had not yet reached the replay buffer, as `write` got them.
     """
 
     def __init__(self, path: PathOrFile, agent: type) -> None:
@@ -104,6 +111,7 @@ class Checkpoint:
             if not {"env.pkl", "model.zip", "replay.pkl"} <= set(archive.namelist()):
                 raise InputError(f"{problem} Try an earlier one.")
             self._around, self.model = pickle.loads(archive.read("env.pkl")), io.BytesIO(archive.read("model.zip"))
+        self.waiting: list[list[tuple]] | None = self._around.get("waiting")
 
     def rebuilt_env(self) -> GymEnv:
         """An env like the saved one."""

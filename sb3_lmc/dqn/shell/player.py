@@ -46,9 +46,14 @@ class Player:
         """Draw from these generators, or by the action space's `sample` if a user has replaced that."""
         self.generators, self.has_own_sampling = generators, bool(overridden(self.action_space, "sample"))
 
-    def begin_episodes(self, env: VecEnv) -> None:
-        """The envs have been reset."""
-        self.queues = WithoutResetSteps(env.num_envs) if getattr(env.unwrapped, "has_reset_steps", False) else None
+    def begin_episodes(self, env: VecEnv, buffer: Any) -> None:
+        """The envs have been reset. Transitions that still wait for `buffer` are kept, unless it has been emptied."""
+        if not getattr(env.unwrapped, "has_reset_steps", False):
+            self.queues = None
+        elif self.queues is not None and self.queues.buffer is buffer and buffer.size():
+            self.queues.end_episodes()
+        else:
+            self.queues = WithoutResetSteps(buffer, [[] for _ in range(env.num_envs)])
 
     def read_masks(self, env: VecEnv | None, obeys: bool) -> None:
         """Start or stop obeying the env's masks."""

@@ -1,4 +1,8 @@
-"""Keeps a vector env's reset steps out of replay, which takes one transition from every env at a time."""
+"""Keeps a vector env's reset steps out of the replay buffer.
+
+Under Gymnasium's NEXT_STEP autoreset, the step after an episode's end only resets that env, and is not a transition.
+The buffer takes one transition from every env at a time, so the other envs' transitions have to wait.
+"""
 
 import collections
 import copy
@@ -27,15 +31,25 @@ def _stacked(rows: Any) -> Any:
 
 
 class WithoutResetSteps:
-    """Stands in for the buffer. Each env's real transitions wait in a queue, until every queue has one.
+    """Stands in for the replay buffer. Each env's real transitions wait in a queue, until every queue has one.
 
-    :ivar buffer: The real one.
+    :param buffer: The real replay buffer.
+    :param waiting: For each env, the transitions that are already waiting, as `state_dict` gives them.
     """
 
-    buffer: Any
+    def __init__(self, buffer: Any, waiting: list[list[tuple]]) -> None:
+        self.buffer = buffer
+        self.queues = [collections.deque(_Transition(*step) for step in steps) for steps in waiting]
 
-    def __init__(self, n_envs: int) -> None:
-        self.queues = [collections.deque[_Transition]() for _ in range(n_envs)]
+    def state_dict(self) -> list[list[tuple]]:
+        """Each env's waiting transitions, as plain tuples."""
+        return [list(map(tuple, queue)) for queue in self.queues]
+
+    def end_episodes(self) -> None:
+        """The envs were reset. Mark the episodes in progress as truncated, so that no return runs into the next ones."""
+        for queue in self.queues:
+            if queue and not (last := queue[-1]).done:
+                queue[-1] = last._replace(done=True, info=last.info | {"TimeLimit.truncated": True})
 
     def add(self, obs: Any, next_obs: Any, actions: Any, rewards: Any, dones: Any, infos: Any, *masks: Any) -> None:
         obs, next_obs, actions = copy.deepcopy((obs, next_obs, actions))
@@ -47,10 +61,14 @@ class WithoutResetSteps:
                 queue.append(_Transition(*step, masks=tuple(one[env] for one in masks)))
         while all(self.queues):
             *arrays, infos, masks = zip(*(queue.popleft() for queue in self.queues), strict=True)
-            self.buffer.add(*map(_stacked, arrays), list(infos), *map(np.stack, zip(*masks, strict=True)))
+            # If masks were turned on or off while some of these waited, the step is stored without masks.
+            self.buffer.add(*map(_stacked, arrays), list(infos), *map(np.stack, zip(*masks, strict=False)))
 
     def _even_out(self, queue: collections.deque[_Transition]) -> None:
-        """Envs with long episodes reset less, and would fall ever further behind. So one lends a whole episode."""
+        """Move one whole episode from the longest queue to this one.
+
+        An env with long episodes has fewer reset steps, so without this its queue would grow for ever.
+        """
         longest = max(self.queues, key=len)
         ends = [place + 1 for place, step in enumerate(longest) if step.done] if len(longest) > len(queue) + 1 else []
         if len(ends) > 1:
