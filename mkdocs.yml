@@ -36,6 +36,7 @@ nav:
   - Home: index.md
   - Tutorials:
       - tutorials/rare-reward.md
+      - tutorials/robot.md
       - tutorials/how-good.md
       - tutorials/comparing-agents.md
       - tutorials/from-dqn.md
@@ -44,6 +45,7 @@ nav:
       - control.md
       - vector-envs.md
       - masks.md
+      - memory.md
       - resuming.md
       - export.md
       - zoo.md
@@ -77,6 +79,8 @@ nav:
       - certificates.md
       - proofs.md
       - results.md
+      - results/deep.md
+      - results/samplers.md
       - speed.md
       - limits.md
       - architecture.md

@@ -1,4 +1,4 @@
-# The deep preset on the tasks of docs/deep-exploration.md, with its control. It was tuned on seeds from 100.
+# The deep preset on the tasks of docs/results/deep.md, with its control. It was tuned on seeds from 100.
 envs:
   - &sea {id: sb3_lmc/DeepSea-v0, kwargs: {size: 20}, episodes: 400, seed_kwargs: [mapping_seed], stop_when_solved: true}
   - &chain {<<: *sea, id: sb3_lmc/ShuffledChain-v0, kwargs: {n: 50}, episodes: 200}
