@@ -17,7 +17,7 @@ SEEDS, EPISODES, CORRIDOR = range(3), 100, 4
 
 
 class TMaze(gym.Env):
-    """A cue at the start says which way to turn at the end of a corridor. The right turn pays 1, and the wrong one 0."""
+    """A cue at the start says which way to turn at the end of a corridor. The correct turn earns 1, the other 0."""
 
     observation_space = gym.spaces.MultiDiscrete([CORRIDOR + 1, 3])  # the position; no cue, left or right
     action_space = gym.spaces.Discrete(3)  # forward, left, right

@@ -1,4 +1,4 @@
-"""Replay: n-step returns, first observations, action masks and shared frames."""
+"""The replay buffer, with n-step returns, each episode's first observation, action masks and deduplicated frames."""
 
 from sb3_lmc.buffers.replay import EpisodeReplayBuffer
 

@@ -17,7 +17,7 @@ SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box)
 
 @functools.lru_cache(maxsize=16)
 def columns_of(groups: tuple[int, ...]) -> np.ndarray:
-    """(D, the largest group): where each dimension's choices are, among all of them side by side.
+    """(D, the largest group): the positions of each dimension's choices, when all dimensions are concatenated.
 
     A smaller group repeats its last choice. `argmax` gives the first of equal values, so it never names a repeat.
     """
@@ -42,7 +42,7 @@ def check_space(space: Any) -> None:
 
 
 def level_counts(space: Any, bins: int | Sequence[Any] | None) -> list[int]:
-    """How many choices each dimension has. A Box's has `bins`, or all its values if those are fewer."""
+    """How many choices each dimension has. For a Box that is `bins`, or fewer if an integer Box has fewer values."""
     check_space(space)
     if isinstance(space, spaces.Discrete):
         return [int(space.n)]
@@ -63,7 +63,7 @@ def level_counts(space: Any, bins: int | Sequence[Any] | None) -> list[int]:
 
 
 def _levels(space: Any, sizes: list[int]) -> np.ndarray:
-    """The env's value for each choice, with the dimensions side by side."""
+    """The env's value for each choice, with the dimensions concatenated."""
     if not isinstance(space, spaces.Box):
         starts = np.broadcast_to(np.ravel(getattr(space, "start", 0)), len(sizes))
         return np.concatenate([start + np.arange(size) for start, size in zip(starts, sizes, strict=True)])
@@ -73,8 +73,9 @@ def _levels(space: Any, sizes: list[int]) -> np.ndarray:
 
 
 class ActionNumbers:
-    """Joint heads give each combination of choices one number, in which the last dimension varies fastest.
+    """Converts between the env's actions and the numbers that the Q network and the replay buffer use.
 
+    Joint heads give each combination of choices one number, in which the last dimension varies fastest.
     Factored heads give an action as D numbers: the choice in each dimension. A Box's choices are evenly spaced levels
     that include both bounds.
 
@@ -136,7 +137,7 @@ class ActionNumbers:
         return numbers + self.offsets if self.groups else numbers[..., None]
 
     def joint_masks(self, masks: np.ndarray) -> np.ndarray:
-        """Masks over combinations, from an axis for each entry, or from sb3-contrib's: the entries side by side."""
+        """Masks over combinations, from masks with an axis for each dimension, or sb3-contrib's concatenated ones."""
         if self.table is not None and len(self.sizes) > 1 and list(masks.shape[-len(self.sizes) :]) == self.sizes:
             return masks.reshape(*masks.shape[: -len(self.sizes)], -1)
         if self.table is None or masks.shape[-1:] != (sum(self.sizes),):

@@ -15,7 +15,7 @@ CURRENT, NEXT, FIRST = range(3)
 
 @dataclass
 class Batches:
-    """G batches of B transitions. Observations are named by number, so one that recurs is read only once.
+    """G batches of B transitions. Observations are referred to by index, so one that recurs is read only once.
 
     The target of a transition is `returns + discounts * value of its NEXT observation`.
     """
@@ -29,13 +29,15 @@ class Batches:
     slots: np.ndarray | None = None  # (G, B) where in the buffer each transition is
     hot_positions: np.ndarray | None = None  # (R,) set when the observations are one-hot
     masks: np.ndarray | None = None  # (2, G, B, actions) the legal actions at NEXT and at FIRST
-    member_weights: np.ndarray | None = None  # (G, B, members) float32, each member's share in each loss term
+    member_weights: np.ndarray | None = None  # (G, B, members) float32, each member's weight in each loss term
     target_offsets: np.ndarray | None = None  # (G, B, members) float32, added to each member's target
     noise: np.ndarray | None = None  # (G, 2, size) float32, for noisy layers: the online network's, the target's
     weights: np.ndarray | None = None  # (G, B) float32, each transition's importance weight
-    errors: np.ndarray | None = None  # (G, B) float32. If given, it gets the absolute TD errors, averaged over members.
+    errors: np.ndarray | None = (
+        None  # (G, B) float32. An optional output: the absolute TD errors, averaged over members.
+    )
     current_masks: np.ndarray | None = None  # (G, B, actions) the legal actions at CURRENT, if the update needs them
-    futures: np.ndarray | None = None  # (G, B) float32. Likewise, it gets the values that the targets bootstrap from.
+    futures: np.ndarray | None = None  # (G, B) float32. An optional output: the values that the targets bootstrap from.
     margins: np.ndarray | None = None  # (G, B) float32, how far each action should lead all others, or 0
 
     @property
@@ -47,9 +49,9 @@ class Batches:
         """Give each array its shape and dtype, or refuse it. A subclass's hook or buffer may have set any of them.
 
         :param members: The network's chains or heads.
-        :param actions: Its number of actions, or None to take the masks'.
-        :param noise_size: The factors that its noisy layers take.
-        :param dimensions: Those of its factored heads, or 0.
+        :param actions: Its number of actions, or None to read that from the masks.
+        :param noise_size: How many noise values its noisy layers take.
+        :param dimensions: The number of action dimensions if its heads are factored, or else 0.
         """
         shape = self.shape
         self.observations = _conformed("observations", self.observations, (len(self.observations), *shape), np.int64)

@@ -44,7 +44,7 @@ def hot_position(observation: np.ndarray) -> int:
 class ArrayColumn:
     """Whole observations or, for as long as every one has been one-hot, only the position of each 1.
 
-    :param space: That of one observation.
+    :param space: The space of one observation.
     :param expected_rows: Memory for this many rows is reserved at the first write. More is added on demand.
     """
 
@@ -91,7 +91,7 @@ class ArrayColumn:
         return {"one_hot": self.one_hot, "data": self.data[: self.used]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over the `state` that `state_dict` gave, or refuse one that doesn't fit the space."""
+        """Restore the `state` that `state_dict` gave, or refuse one that doesn't fit the space."""
         self.one_hot, self.data, self.used = state["one_hot"], state["data"], len(state["data"])
         fits = self.data.shape[1:] == (() if self.one_hot else self.shape)
         if not fits or (self.one_hot and ((self.data < 0) | (self.data > self.size)).any()):

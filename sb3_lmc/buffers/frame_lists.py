@@ -8,7 +8,7 @@ from typing import Any
 import lz4.block
 import numpy as np
 
-# A smaller frame goes with a light network, whose update takes less time than unpacking its batch would.
+# Smaller frames are not compressed. Their networks are small, so decompressing a batch would cost more than an update.
 MIN_PACKED_BYTES = 4096
 # Python's header on a compressed frame, the allocator's, and the list's pointer.
 _OVERHEAD = 64
@@ -76,7 +76,9 @@ class PackedFrames:
         self.total = 0
 
     def bytes_each(self, examples: np.ndarray | None) -> int:
-        """The memory to allow for a frame: at worst or, given `examples`, by the frames so far or else by those.
+        """The memory to allow for a frame. With no `examples` it is the worst case, and otherwise an estimate.
+
+        The estimate comes from the frames stored so far, or from the `examples` if there are none yet.
 
         A game's first screens are its emptiest, so this is never below a third of the frame. It moves in large steps,
         since the buffer measures the free memory whenever it grows.
@@ -107,7 +109,7 @@ class PackedFrames:
         return {"lz4": self.packed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over the frames in `state`, or compress those that `PlainFrames` saved."""
+        """Restore the frames in `state`, or compress those that `PlainFrames` saved."""
         if "lz4" in state:
             self.packed = state["lz4"]
         else:

@@ -13,10 +13,12 @@ from sb3_lmc.common.checks import InputError
 
 
 class TransitionReader:
-    """With one env the batch axis may be left out, and a reward or `done` may be a plain number.
+    """Checks the arguments of `add`, and converts them to one form.
 
-    :param space: That of one observation.
-    :param numbering: The actions'.
+    With one env the batch axis may be left out, and a reward or `done` may be a plain number.
+
+    :param space: The space of one observation.
+    :param numbering: Converts the env's actions to numbers.
     :param n_envs: The transitions in each call.
     """
 

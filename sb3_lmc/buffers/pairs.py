@@ -10,7 +10,7 @@ class PairIndex:
 
     def __init__(self) -> None:
         self.keys: list[int] = []
-        self.slots: list[list[int]] = []  # each of those pairs'
+        self.slots: list[list[int]] = []  # the slots of each pair in `keys`
         self.number_of: dict[int, int] = {}  # where each key is in `keys`
         self.place_of: dict[int, int] = {}  # where each slot is in its pair's list
 

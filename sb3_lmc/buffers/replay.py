@@ -54,7 +54,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
     :param n_steps: The most rewards that a return sums.
     :param gamma: The discount factor.
     :param even: Draw uniformly over distinct (observation, action) pairs, not over transitions.
-    :param stacks: See `share_frames`. The agents find them by themselves.
+    :param stacks: The frame stacks, as for `share_frames`. The agents find them by themselves.
     :param factored: Store each dimension's choice, and not the number of the combination.
     """
 
@@ -108,7 +108,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
     @uninterrupted
     def _empty(self) -> None:
         self.pos, self.full, self.added = 0, False, 0
-        self.identity = secrets.randbits(63)  # by which an agent knows these data again after they have been saved
+        self.identity = secrets.randbits(63)  # lets an agent recognise this buffer after a save and a load
         parts = parts_of(self.observation_space)
         self.store = ObservationStore({name: self._make_column(name, part) for name, part in parts.items()})
         # Untouched zeros take no memory. A buffer that can't fit is refused only when it is used.
@@ -141,10 +141,10 @@ class EpisodeReplayBuffer(ReplayBuffer):
         self.ends = np.zeros(shape, bool)  # no later transition of this episode is stored
         # Each slot's pair as `pairs` was told it, since a user may edit `actions`.
         self.keys: np.ndarray | None = None
-        self.marks: np.ndarray | None = None  # a number for each transition, which the explorer fills in
+        self.marks: np.ndarray | None = None  # each transition's episodic bonus, which the explore preset fills in
 
     def _check_memory(self, obs: Observation, next_obs: Observation, masked: bool) -> None:
-        """Refuse to store these unless a buffer full of their like fits. One-hot observations take little room."""
+        """Raise an error unless a full buffer of such observations fits in memory. One-hot ones take little room."""
         capacity = self.buffer_size * self.n_envs
         of_actions = 8 * (self.action_dim - 1) + 2 * self.n_actions * masked
         beside = capacity * (_BYTES + self.selector.slot_bytes + _INDEXED_BYTES * (self.pairs is not None) + of_actions)
@@ -181,7 +181,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
             self.selector = Selector()
 
     def select_by(self, kind: type[Selector], **settings: Any) -> None:
-        """Draw by a selector of this kind. It goes on from the present one's state if that is of its kind too.
+        """Sample with a selector of this class. It inherits the current selector's state if that has the same class.
 
         :param kind: A subclass of `Selector`, which is built from `settings`.
         """
@@ -316,8 +316,8 @@ class EpisodeReplayBuffer(ReplayBuffer):
         :param slots: Integers below `size() * n_envs`.
         :param env: If given, it normalises observations and rewards.
         :param first: Whether to add each episode's first observation.
-        :param n_steps: In place of the buffer's own.
-        :param gamma: In place of the buffer's own.
+        :param n_steps: If given, it is used in place of the buffer's `n_steps`.
+        :param gamma: If given, it is used in place of the buffer's `gamma`.
         """
         flat, kinds = _flat(slots, np.int64), 3 if first else 2
         last, returns, discounts = self._returns(
@@ -449,7 +449,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
 
     @property
     def next_observations(self) -> Any:  # type: ignore[override]
-        """The same for the next observations."""
+        """A read-only copy of the next observations, in the form of `observations`."""
         return self._copy_of(NEXT)
 
     def __getstate__(self) -> dict[str, Any]:

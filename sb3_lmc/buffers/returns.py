@@ -56,7 +56,7 @@ def fill_trail(
 ) -> bool:
     """Fill the flat (`steps`, `size`) `trail` of each slot, and its `weights`, which are 0 past an episode's end.
 
-    The other arguments and the result are those of `follow`, but that `stored` has only its middle two arrays.
+    The other arguments and the result are those of `follow`, but `stored` has only its middle two arrays.
     """
     ends, dones = stored
     for i in range(size):

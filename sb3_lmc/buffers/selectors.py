@@ -1,4 +1,7 @@
-"""Replay selectors: each chooses the rows of a batch, and their weights."""
+"""Replay selectors. Each chooses which slots of the buffer go into a batch, and their weights in the loss.
+
+A slot holds one transition. Its number is its position in the buffer times the number of envs, plus its env.
+"""
 
 from typing import Any
 
@@ -7,9 +10,9 @@ import numpy as np
 from sb3_lmc.buffers.pairs import PairIndex
 from sb3_lmc.jit.kernels import kernel
 
-# Added to each error, so that no transition is out of reach for good.
+# Added to each error, so that no transition's probability becomes 0.
 PRIORITY_FLOOR = 1e-6
-# Whatever waits for an episode to end takes one that has lasted this many steps for ended, since it may never end.
+# An episode may never end. So code that waits for its end treats it as ended after this many steps.
 LONGEST_EPISODE = 4096
 
 
@@ -41,7 +44,7 @@ class Selector:
     def choose(self, rng: np.random.Generator, filled: int, shape: tuple[int, int]) -> np.ndarray:
         """The slots of `shape[0]` batches.
 
-        :param rng: The only source of chance, so that a seed fixes the run.
+        :param rng: The only source of randomness, so that a seed fixes the run.
         :param filled: The number of slots in use.
         :param shape: (batches, transitions in each).
         """
@@ -66,9 +69,9 @@ class Selector:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over what `state_dict` gave, perhaps under other settings.
+        """Restore what `state_dict` gave, perhaps under other settings.
 
-        :param state: That of a selector of this kind.
+        :param state: The state of a selector of this class.
         """
 
 
@@ -142,13 +145,13 @@ class PrioritizedSelector(Selector):
         self.filled = max(self.filled, first + len(rewards))
 
     def choose(self, rng: np.random.Generator, filled: int, shape: tuple[int, int]) -> np.ndarray:
-        """Slots with the chances P."""
+        """Sample slots with the probabilities P."""
         slots = np.empty(shape, np.int64)
         _find_leaves(self.tree, rng.random(slots.size), slots.reshape(-1))
         return slots
 
     def weights(self, slots: np.ndarray) -> np.ndarray:
-        """The weights w."""
+        """The importance weights w."""
         priorities = self.priorities[slots]
         ratios = priorities.min(-1, keepdims=True) / priorities
         return (ratios ** (self.exponent * self.importance_exponent)).astype(np.float32)
@@ -166,7 +169,7 @@ class PrioritizedSelector(Selector):
         return {"priorities": self.priorities[: self.filled], "largest": self.largest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over the priorities, under this selector's exponent."""
+        """Restore the priorities, under this selector's exponent."""
         self.filled, self.largest = len(state["priorities"]), state["largest"]
         self._assign(np.arange(self.filled), state["priorities"])
 
@@ -174,11 +177,12 @@ class PrioritizedSelector(Selector):
 class BestEpisodesSelector(Selector):
     """Draws a share of each batch from the tails of the best episodes, and the rest uniformly.
 
-    An episode's score is the sum of its positive rewards, and its tail is the steps up to the last of them. So one that
-    paid dearly for a first success ranks above one that did nothing. With no such reward, its return and its end count.
+    An episode's score is the sum of its positive rewards, and its tail is the steps that lead up to the last of them.
+    So an episode that reached the goal at a high cost ranks above one that did nothing. If an episode has no positive
+    reward, its score is its return, and its tail is its last steps.
 
-    It is among the best while its score is a tenth of the way from the typical one to the highest so far. The typical
-    score is the median of the first episodes, so the rewards' scale and sign don't matter.
+    An episode is among the best while its score is at least a tenth of the way from the typical score to the highest so
+    far. The typical score is the median of the first episodes, so the rewards' scale and sign don't matter.
     """
 
     follows_storing, slot_bytes = True, 16
@@ -216,7 +220,7 @@ class BestEpisodesSelector(Selector):
             self.earned[env] = self.gained[env] = self.lengths[env] = self.gained_at[env] = 0
 
     def _rank(self, score: float) -> None:
-        """Take a score into the highest and the mean. One far above the third best is a glitch, and no standard."""
+        """Update the highest and the mean score. A score far above the third best is treated as an outlier."""
         self.peaks, self.episodes = sorted([*(self.peaks or [self.highest]), score])[-3:], self.episodes + 1
         least = min((peak for peak in self.peaks if peak > 0), default=np.inf)
         self.highest = max(peak for peak in self.peaks if peak <= self.OUTLIER * least)
@@ -230,7 +234,7 @@ class BestEpisodesSelector(Selector):
         return np.clip((self.returns.take(slots) - self.lately) * (2 / (self.highest - self.lately)), 0, 1)
 
     def choose(self, rng: np.random.Generator, filled: int, shape: tuple[int, int]) -> np.ndarray:
-        """Uniform slots, of which the first in each batch give way to the best episodes'."""
+        """Sample slots uniformly, and then replace the first few of each batch by slots from the best episodes."""
         if self.first_returns and self.draws % self.REFRESH < shape[0]:
             typical = sorted(self.first_returns)[(len(self.first_returns) - 1) // 2]
             typical = max(typical, 0) if self.highest > 0 else typical
@@ -246,7 +250,7 @@ class BestEpisodesSelector(Selector):
         return {name: value for name, value in vars(self).items() if name != "settings"}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over the returns."""
+        """Restore the returns."""
         vars(self).update({name: state[name] for name in self.state_dict().keys() & state.keys()})
 
 

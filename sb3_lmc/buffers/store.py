@@ -9,7 +9,7 @@ from sb3_lmc.buffers.columns import ArrayColumn, Column
 
 Observation = np.ndarray | dict[str, np.ndarray]
 
-# Looking up equal observations pays on tasks with few states. On the others, these limits keep it cheap.
+# Looking up equal observations saves memory on tasks with few states. On the others, these limits keep it cheap.
 LOOKUP_ROWS = 1024
 LOOKUP_BYTES = 2048
 

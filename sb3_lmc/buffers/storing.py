@@ -26,7 +26,7 @@ def of_env(observations: Any, env: int) -> Observation:
 
 
 def close_episode(buffer: Any, env: int) -> None:
-    """Let go of what an env's episode holds, if it is in one."""
+    """Release the references that an env's current episode holds, if it is in an episode."""
     if (episode := buffer._open[env]) is not None:
         buffer.store.release(episode[0])
         buffer.store.release(episode[2])
@@ -50,7 +50,7 @@ def write_step(buffer: Any, step: tuple, infos: list[dict[str, Any]], masks: Any
     """Fill the buffer's present position.
 
     :param step: What `TransitionReader.read` gives.
-    :param infos: Each env's.
+    :param infos: Each env's info dict.
     :param masks: (envs, actions) or None, the legal actions before the step. `next_masks` are those after it.
     """
     is_plain = buffer.n_envs >= _MANY and buffer.pairs is None and buffer.masks is None

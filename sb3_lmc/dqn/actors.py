@@ -1,4 +1,4 @@
-"""Actors turn Q-values into actions, and own what lasts for an episode: in training, and in `predict`'s `state`."""
+"""Actors turn Q-values into actions. They also keep any state that lasts for an episode, such as a bootstrap head."""
 
 import numbers
 from collections.abc import Callable
@@ -20,14 +20,14 @@ State = tuple[np.ndarray, ...] | None
 class Situation:
     """What an actor chooses from, with a row for each env or observation. Actions are counted from 0.
 
-    With factored heads an action is a row of choices, one for each dimension, and values, scores and masks have an
-    entry for each choice of each dimension, side by side.
+    With `action_heads="factored"`, an action is a row with one choice for each dimension. Values, scores and masks
+    then have an entry for each choice of each dimension, with the dimensions concatenated.
 
     :param observations: A batch, as the network takes it.
     :param learner: Gives Q-values and snapshots of the weights.
-    :param n_actions: The number of actions, of their combinations, or of factored heads' choices.
+    :param n_actions: The number of values in a row: of actions, of combinations, or of all dimensions' choices.
     :param masks: (rows, actions), true where an action is legal. None if all are.
-    :param epsilon: The agent's present chance of a random action.
+    :param epsilon: The agent's current probability of a random action.
     :param rng: Draw from this and nothing else, so that a seed fixes the run and a checkpoint resumes it.
     :param training: Whether the actions are for a step of `learn`, and not for a user's `predict`.
     :param sample: The action space's own way to draw a random action, if it has one.
@@ -77,10 +77,10 @@ class Situation:
         return (draws if self.masks is None else draws + self.masks[rows]).take(columns_of(self.groups), 1).argmax(2)
 
     def with_epsilon(self, actions: np.ndarray, epsilon: float) -> np.ndarray:
-        """`actions`, each replaced by a random one with this chance. A factored action's choices each have it.
+        """`actions`, each replaced by a random one with probability `epsilon`. Factored dimensions are independent.
 
         :param actions: One for each row. They are changed in place.
-        :param epsilon: The chance, from 0 to 1.
+        :param epsilon: The probability, from 0 to 1.
         """
         if epsilon > 0 and self.groups:
             if np.count_nonzero(is_random := self.rng.random(actions.shape) < epsilon):
@@ -96,26 +96,27 @@ class Situation:
 
 
 class Actor:
-    """ε-greedy on the largest value that any member gives an action. Subclass it for a new way to explore.
+    """ε-greedy on the largest value that any chain or head gives an action. Subclass it for a new way to explore.
 
-    Each episode has a memory: a dict that `begin_episode` makes, and that the other methods may change but not give
-    new keys. In training the actor keeps the memories, and `save` stores them. In `predict` they travel in `state`.
+    Each episode has a memory, which is a dict that `begin_episode` creates. The other methods may change its values,
+    but may not add keys. In training the actor keeps the memories, and `save` stores them. Outside training, `predict`
+    returns them as its `state`.
     """
 
     memories: list[Memory | None] = []  # noqa: RUF012  It is replaced, never changed: a subclass needs no `__init__`.
 
     def begin_episode(self, situation: Situation) -> Memory:
-        """What a new episode holds.
+        """The memory of a new episode.
 
-        :param situation: The observations, and what to choose with.
+        :param situation: The observations, with their Q-values, their masks and the random generator.
         """
         return {}
 
     def scores(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
-        """(rows, actions): what `explore` maximises.
+        """The scores that `explore` maximises, as (rows, actions).
 
-        :param situation: The observations, and what to choose with.
-        :param memories: Each row's episode's.
+        :param situation: The observations, with their Q-values, their masks and the random generator.
+        :param memories: The memory of each row's episode.
         """
         values = situation.values()
         return values[:, 0] if values.shape[1] == 1 else values.max(1)
@@ -123,16 +124,16 @@ class Actor:
     def explore(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
         """An action for each row: in training, and in `predict` with `deterministic=False`.
 
-        :param situation: The observations, and what to choose with.
-        :param memories: Each row's episode's.
+        :param situation: The observations, with their Q-values, their masks and the random generator.
+        :param memories: The memory of each row's episode.
         """
         return situation.with_epsilon(situation.best(self.scores(situation, memories)), situation.epsilon)
 
     def exploit(self, situation: Situation, memories: list[Memory]) -> np.ndarray:
         """An action for each row, in `predict` with `deterministic=True`.
 
-        :param situation: The observations, and what to choose with.
-        :param memories: Each row's episode's.
+        :param situation: The observations, with their Q-values, their masks and the random generator.
+        :param memories: The memory of each row's episode.
         """
         return situation.best(situation.values().sum(1))
 
@@ -148,7 +149,7 @@ class Actor:
         """
 
     def statistics(self) -> dict[str, float]:
-        """What goes into the log."""
+        """Values to log, by key."""
         return {}
 
     def advice(self) -> str | None:
@@ -160,7 +161,7 @@ class Actor:
         return {"memories": self.memories}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a saved state.
+        """Restore a saved state.
 
         :param state: What `state_dict` gave.
         """
@@ -169,7 +170,7 @@ class Actor:
     def recall(self, situation: Situation, starts: list[bool]) -> list[Any]:
         """The memories of the episodes in training. `starts` marks the envs in which a new one begins.
 
-        :param situation: The observations, and what to choose with.
+        :param situation: The observations, with their Q-values, their masks and the random generator.
         :param starts: A flag for each env.
         """
         if len(self.memories) != len(starts):
@@ -184,7 +185,7 @@ class Actor:
     ) -> tuple[np.ndarray, State]:
         """The actions, and the next `state`: an array for each key of the memories, with a row for each.
 
-        :param situation: The observations, and what to choose with.
+        :param situation: The observations, with their Q-values, their masks and the random generator.
         :param rows: The number of observations.
         :param state: What the last call returned, or None.
         :param episode_start: For each row, whether its memory is made afresh.

@@ -1,4 +1,4 @@
-"""The five agents. Each is a signature, its presets and a recipe, on the one shell."""
+"""The five DQN agents. Each subclasses `BaseDQN`, and adds its arguments, its presets and the spec of its parts."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -82,8 +82,8 @@ class ULMCDQN(BaseDQN):
     Choose the preset by the task:
 
     - "default" is for ordinary tasks, in which random actions find the rewards. It is ε-greedy.
-    - "explore" is for rare rewards. A second network learns the value of novelty, and plays half of the episodes.
-    - "deep" is for rare rewards in a small finite problem. Langevin noise samples a posterior, and explores.
+    - "explore" is for rare rewards. An intrinsic value network leads half of the episodes to rarely seen states.
+    - "deep" is for rare rewards in a small finite problem. It explores by sampling Q from a posterior.
     - "paper" is the published N-chain protocol, in which only the sampler's noise explores.
 
     The update is that of `sb3_lmc.optim.AdamULMC`. The loss is mean (y - Q(s, a))² - `feel_good` mean max Q(s₁, ·),

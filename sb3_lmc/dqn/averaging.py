@@ -1,4 +1,4 @@
-"""Between calls of `learn`, Q holds a mean of its latest weights, which acts better than any one of them."""
+"""Weight averaging. Between calls of `learn`, Q holds a mean of its recent weights, which gives a better policy."""
 
 from typing import Any
 
@@ -13,8 +13,9 @@ from sb3_lmc.persistence.interrupts import uninterrupted
 
 Weights = dict[str, np.ndarray]
 _PERIOD = 16  # updates between the weights that enter the mean
-_LARGEST_SHARE = 1 / 40  # of all updates so far: a young network improves faster than it jitters
-_GLANCED = 32  # about how many entries of each parameter are watched during `learn`
+# The mean spans at most this share of all updates so far. Early in training, older weights are simply worse.
+_LARGEST_SHARE = 1 / 40
+_GLANCED = 32  # about how many entries of each parameter are checked for a user's edits during `learn`
 
 
 def _array(weight: torch.Tensor) -> np.ndarray:
@@ -34,12 +35,12 @@ def _write(network: Any, weights: Weights) -> None:
 
 
 class WeightAverage(UpdateHook):
-    """An exponential mean of Q's weights. Training never sees it: it goes on from the sampler's own weights.
+    """An exponential moving average of Q's weights. Training never uses it, and continues from the sampler's weights.
 
-    :param span: The mean's age, in updates. At 0 the hook only gives back the sampler's weights that it holds.
-    :ivar sampled: The sampler's weights, while Q holds the mean.
-    :ivar left: The checksums of Q as training left it, until it goes on.
-    :ivar seen: Checksums of a sample of Q, while code of the user's may change it between two updates.
+    :param span: About how many updates the average covers. At 0 the hook only restores the sampler's weights.
+    :ivar sampled: The sampler's weights, which are kept here while Q holds the average.
+    :ivar left: The checksums of Q when training paused. They show whether the user has edited Q since.
+    :ivar seen: Checksums of some of Q's entries. They show whether a callback has edited Q between two updates.
     """
 
     def __init__(self, span: int) -> None:
@@ -66,7 +67,7 @@ class WeightAverage(UpdateHook):
         self.mean, self.updates, self.waited = {}, 0, 0
 
     def watch(self, network: Any) -> None:
-        """Code of the user's may run before the next update."""
+        """Record Q's checksums, because a user's code may run and edit Q before the next update."""
         self.seen = checksums(network, _GLANCED) if self.mean else None
 
     def notice_changes(self, network: Any) -> None:
@@ -84,7 +85,7 @@ class WeightAverage(UpdateHook):
 
     @uninterrupted
     def pause(self, network: Any, averaged: bool) -> None:
-        """Hand Q over to the user: with the mean in it, or as it is."""
+        """Training pauses. If `averaged`, put the average into Q. Otherwise leave Q as it is."""
         self.notice_changes(network)
         if self.left is None and self.mean:
             if averaged:

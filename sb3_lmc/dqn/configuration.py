@@ -1,4 +1,4 @@
-"""An agent's settings as a whole: checked by pydantic, and replaced one for one."""
+"""Validates an agent's settings with pydantic, and merges a user's arguments into a preset's values."""
 
 import contextlib
 import dataclasses
@@ -97,10 +97,10 @@ def _checked_values(fields: dict[str, dataclasses.Field], values: Mapping[str, A
 
 
 def replaced(values: Mapping[str, Any], given: Mapping[str, Any]) -> Values:
-    """`values` with the `given` ones in their place, one for one. A dict such as `explorer_kwargs` is merged by key.
+    """`values`, with each `given` setting replacing its own value. A dict such as `explorer_kwargs` is merged by key.
 
-    Where several settings describe one thing, the one that is given wins and the others become None. As in SB3, a
-    `target_update_interval` that is given without `tau` is a whole copy.
+    Some settings are alternative ways to control one thing. Giving one of them sets the others to None. As in SB3,
+    giving `target_update_interval` without `tau` makes each target update a full copy.
     """
     result = {**values, **given}
     for name, value in given.items():
@@ -151,7 +151,7 @@ class Configuration:
         return self._groups[kind]
 
     def at(self, name: str, remaining: float) -> Any:
-        """A setting's value when this share of the run is left. SB3 overshoots the end, past a schedule's range."""
+        """A setting's value when this fraction of the run is left. SB3 can overshoot, so that is clipped at 0."""
         value = self.values.get(name)
         return checked(fields_of(*self.kinds)[name], value(max(remaining, 0))) if callable(value) else value
 
@@ -160,7 +160,7 @@ class Configuration:
         return {name: dict(value) if type(value) is dict else value for name, value in self.values.items()}
 
     def assigned(self, attributes: Mapping[str, Any]) -> Values:
-        """Those of an agent's attributes that are no longer these settings."""
+        """The settings that a user has changed by assigning to the agent's attributes, with their new values."""
         pairs = ((name, old, attributes.get(name)) for name, old in self.values.items())
         return {name: new for name, old, new in pairs if new is not old and not (type(new) is dict and new == old)}
 

@@ -34,9 +34,9 @@ from sb3_lmc.dqn.survey import observations_at
 from sb3_lmc.persistence.files import atomic_write
 
 MEMORY_SIZE = 4096
-# The check plays this many episodes side by side, for this many steps, in which each meets this many observations.
+# The check plays _EPISODES made-up episodes as one batch, for _STEPS steps. Each cycles through _EACH observations.
 _EPISODES, _STEPS, _EACH = 32, 8, 4
-_TIE = 1e-5  # Values that are nearer than this share of their size may be ordered otherwise by another runtime.
+_TIE = 1e-5  # Another runtime may order two values differently if their relative difference is below this.
 
 Runner = Callable[..., list[np.ndarray]]
 
@@ -53,7 +53,7 @@ class Source(NamedTuple):
     transposes_images: bool
     """Whether the env's images have their channels last."""
     mask_shape: list[int] | None
-    """That of one mask, or None for an agent that takes none."""
+    """The shape of one action mask, or None for an agent that takes none."""
 
 
 def transposes_images(env: VecEnv) -> bool:
@@ -163,7 +163,7 @@ class _Step(NamedTuple):
     """One step of the check, with a row for each episode."""
 
     inputs: tuple
-    """The file's, but for the memory."""
+    """The file's inputs, without the memory."""
     seen: Any
     """The observations as `predict` takes them."""
     masks: np.ndarray | None
@@ -172,7 +172,7 @@ class _Step(NamedTuple):
 def _steps(source: Source) -> list[_Step]:
     rng, parts, steps = np.random.default_rng(0), parts_of(_given_space(source)), []
     probes = _probes(source, rng)
-    for step in range(_STEPS):  # The observations come round again, so that the memory has a say.
+    for step in range(_STEPS):  # The observations repeat, so that the loop breaker affects the actions.
         raw = {name: rows[step % _EACH :: _EACH] for name, rows in probes.items()}
         given = {
             name: torch.tensor(np.ascontiguousarray(np.moveaxis(rows, 1, -1)))
@@ -204,7 +204,7 @@ def _scores(policy: DeployedPolicy, step: _Step, memory: tuple[Tensor, ...]) -> 
 
 
 def _check(source: Source, policy: DeployedPolicy, run: Runner, steps: list[_Step]) -> None:
-    """Refuse a file that chooses other actions than `predict`, except between actions of all but equal value."""
+    """Refuse a file that chooses other actions than `predict`, except between actions of nearly equal value."""
     state, memory, rows = None, _empty_memory(policy), np.arange(_EPISODES)[:, None]
     in_step, numbering = np.ones(_EPISODES, bool), source.numbering
     for number, step in enumerate(steps):
@@ -212,7 +212,7 @@ def _check(source: Source, policy: DeployedPolicy, run: Runner, steps: list[_Ste
         expected, state = source.predict(step.seen, state, np.full(_EPISODES, number == 0), True, **options)
         if state is not None and not memory:
             raise InputError(
-                f"{type(source.actor).__name__} plays with a memory of its own, which `export` can't put into a file."
+                f"{type(source.actor).__name__} keeps its own state between steps, which `export` can't put in a file."
             )
         actions, *rest = run(*step.inputs, *memory)
         ours, theirs = (numbering.outputs(numbering.numbers(one)) for one in (actions, expected))
@@ -275,7 +275,7 @@ _FORMATS = {".onnx": _onnx, ".pt2": _torch_export, ".pt": _torchscript}
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporters warn of much that doesn't concern this graph. The check finds what does."""
+    """Silence the exporters' many irrelevant warnings. `_check` finds any real difference in the actions."""
     level = (log := logging.getLogger("torch.onnx")).level
     log.setLevel(logging.ERROR)
     try:

@@ -22,13 +22,13 @@ def moments_of(statistics: VecNormalize | None) -> dict[Any, Any]:
 
 
 class Preprocess(nn.Module):
-    """What lies between one part of the env's observation and the Q network.
+    """Normalises and transposes one part of the env's observation, as the env's wrappers do in training.
 
-    :param shape: The part's, as the network takes it.
+    :param shape: The part's shape, as the network takes it.
     :param channels_last: Whether it is an image that the env gives with its channels last.
     :param statistics: The `VecNormalize`, if there is one.
     :param name: The part's key, or None.
-    :ivar given_shape: The part's, as the env gives it.
+    :ivar given_shape: The part's shape, as the env gives it.
     """
 
     mean: Tensor
@@ -55,7 +55,7 @@ class DeployedPolicy(nn.Module):
 
     It gives the actions and, with a loop breaker, the next memory. It holds a copy of the Q network, on the CPU.
 
-    :param parts: Each part's preprocessing, by its key. That of an observation that is not a dict is None.
+    :param parts: Each part's preprocessing, by its Dict key. An observation that is not a dict has the key None.
     """
 
     def __init__(

@@ -96,14 +96,14 @@ class StateHash(nn.Module):
 
 
 class LoopBreaker(nn.Module):
-    """Chooses the best legal action, once the episode's earlier tries of each in this state are held against it.
+    """Chooses the best legal action, after a penalty for each time that the episode has taken it in this state.
 
     The memory is int64 (batch, slots, 1 + actions), and all zeros when an episode begins. A slot holds a state's hash
-    and the tries of each action. A full memory is cleared, as `predict`'s is.
+    and how often each action was taken there. A full memory is cleared.
 
     :param key: Says which observations are the same state.
-    :param weight: What a try costs, as a share of the spread of the legal actions' values.
-    :param repeats: How many tries cost nothing.
+    :param weight: The penalty for one repeat, as a fraction of the range of the legal actions' values.
+    :param repeats: The allowed repeats, which have no penalty.
     :param slots: How many states the memory holds.
     """
 
@@ -129,7 +129,7 @@ class LoopBreaker(nn.Module):
         return torch.cat([(keys + new * key).unsqueeze(-1), memory[:, :, 1:]], 2), (known + new).unsqueeze(-1)
 
     def scores(self, values: Tensor, legal: Tensor, memory: Tensor, slot: Tensor) -> Tensor:
-        """The values, less the cost of the tries in the slot that `locate` gave."""
+        """The values, minus the penalties for the repeats in the slot that `locate` gave."""
         values, excess = values.double(), ((memory[:, :, 1:] * slot).sum(1) - self.repeats).double().clamp(min=0)
         low = by_dimension(values.masked_fill(~legal, torch.inf), self.groups).amin(2)
         spread = by_dimension(values.masked_fill(~legal, -torch.inf), self.groups).amax(2) - low

@@ -14,7 +14,7 @@ _NAMES = ("replay", "acting", "noise", "predict", "setup")
 
 
 class Generators:
-    """One generator for each use, and `noise_seed` for the streams that are numbered.
+    """One NumPy generator for each use, and `noise_seed`, which seeds the samplers' counter-based streams of noise.
 
     :param seed: Fixes them all. With None they start from the system's entropy.
     """

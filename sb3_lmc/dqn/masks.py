@@ -14,11 +14,11 @@ from sb3_lmc.common.checks import InputError
 from sb3_lmc.envs.vector import FINAL_MASK
 from sb3_lmc.episodic.stepping import env_attribute
 
-_FOR_FACTORED = 'choices, with the dimensions side by side. A mask over combinations needs `action_heads="joint"`'
+_FOR_FACTORED = 'choices, with the dimensions concatenated. A mask over combinations needs `action_heads="joint"`'
 
 
 class FinalActionMask(gym.Wrapper):
-    """Puts the mask into `info` when an episode is cut short, since a VecEnv resets before it can be read.
+    """Puts the mask into `info` when an episode is truncated, since a VecEnv resets before it can be read.
 
     The agents add it themselves, except inside a `SubprocVecEnv`. It goes outside any time limit.
 

@@ -45,7 +45,7 @@ def _is_sb3s_default(policy: DQNPolicy) -> bool:
 
 
 def follow_network(policy: DQNPolicy, own: bool) -> None:
-    """Give the agent's `own` optimizer the weights that are new or thawed. Warn if a user's has lost its network."""
+    """Give the agent's `own` optimizer the weights that are new or unfrozen. Warn if a user's optimizer lacks them."""
     optimizer, parameters = policy.optimizer, list(policy.q_net.parameters())
     held, present = set(_held(optimizer)), set(policy.parameters())
     if not any(p.requires_grad and p not in held for p in parameters):
@@ -119,8 +119,8 @@ def check_weights(module: Any, given: dict[str, Any], exact_match: bool) -> None
     if wrong or (exact_match and own.keys() != given.keys()):
         raise UnfitWeightsError(
             f"These weights don't fit this network, as at {(wrong or sorted(own.keys() ^ given.keys()))[0]!r}. "
-            "Give the `net_arch` that they were trained with. Those of SB3's DQN need one chain, "
-            "and no `dueling` or prior."
+            "Give the `net_arch` that they were trained with. The weights of SB3's DQN need one chain, no `dueling` "
+            'and no prior network. For a CNN they also need `input_code="none"`.'
         )
     if unknown := sorted(given.keys() - own.keys()):
         warnings.warn(
@@ -129,7 +129,7 @@ def check_weights(module: Any, given: dict[str, Any], exact_match: bool) -> None
 
 
 class UnfitWeightsError(InputError, RuntimeError):
-    """It is a `RuntimeError` too, as torch's own is."""
+    """The weights don't fit the network. This is also a `RuntimeError`, as torch's own error for that is."""
 
 
 def _layers_of(policy: DQNPolicy) -> list[str]:
@@ -224,7 +224,7 @@ class OptimizerLink:
         return optimizer.param_groups[0] if type(optimizer) is self.kind else {}
 
     def edits(self, optimizer: Optimizer) -> Values:
-        """The settings in the param group that are no longer what was written."""
+        """The settings that a user has changed in the param group since `write`."""
         group = self.group(optimizer)
         return {name: group[name] for name, old in self.written.items() if group.get(name, old) != old}
 

@@ -48,7 +48,7 @@ class MlpPolicy(sb3.DQNPolicy):
     :param args: SB3's further arguments, by position.
     :param head: The fields of `Head`. By default the network is SB3's.
     :param use_action_masks: Whether a call without masks is refused. The agents fill that in.
-    :param has_memory: Whether the agent plays with a memory. This module has none, and so refuses to play then.
+    :param has_memory: Whether the agent has `memory=True`. This module can't hold that memory, and refuses calls.
     :param kwargs: SB3's further arguments, by name.
     :ivar precision: The agent's setting of this name, which the torch learner reads here.
     """
@@ -100,7 +100,7 @@ class MlpPolicy(sb3.DQNPolicy):
         return network.to(self.device)
 
     def _check_call(self, has_masks: bool) -> None:
-        """Refuse to play another policy than the agent's."""
+        """Refuse a call that would choose other actions than the agent does, for lack of its memory or its masks."""
         if self.has_memory:
             raise InputError(
                 "This model has `memory=True`, and `model.policy` holds no memory. Use `model.predict` or "
@@ -142,7 +142,7 @@ class MlpPolicy(sb3.DQNPolicy):
         """As in SB3, where a DQN policy is always greedy.
 
         :param observation: One observation, or a batch.
-        :param state: It is handed back.
+        :param state: It is returned unchanged.
         :param episode_start: It is not used.
         :param deterministic: It is passed to `_predict`.
         :param action_masks: The legal actions. A policy that was trained with masks needs them.
@@ -167,7 +167,7 @@ class MlpPolicy(sb3.DQNPolicy):
         return env_actions(super()._predict(obs, deterministic), self.numbering)
 
     def _flat(self, observation: Any) -> Any:
-        """The observation as SB3 takes it: with flat codes, and without the text that training left out."""
+        """The observation as SB3 takes it: each `MultiDiscrete` flattened, and without the text that training omits."""
         if isinstance(observation, dict) and isinstance(space := self.observation_space, spaces.Dict):
             observation = {
                 k: part

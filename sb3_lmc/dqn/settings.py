@@ -68,36 +68,49 @@ DecayRate = Annotated[float, Field(ge=0, lt=1)]
 class SB3Settings(PartSettings):
     """The arguments of SB3's DQN, in its order and with its meanings."""
 
-    learning_rate: float | Schedule = setting(1e-4, SIZE, "The step size, on Adam's scale, or a schedule for it.")
-    buffer_size: int = setting(10**6, Field(ge=1, le=10**9), "The transitions that replay holds.")
+    learning_rate: float | Schedule = setting(
+        1e-4, SIZE, "The learning rate, or a schedule for it. It is on Adam's scale, unless `lr_scale` says otherwise."
+    )
+    buffer_size: int = setting(10**6, Field(ge=1, le=10**9), "The capacity of the replay buffer, in transitions.")
     learning_starts: int = setting(100, COUNT, "The steps to take before the first update.")
-    batch_size: int = setting(32, Field(ge=1, le=2**16), "The transitions in an update.")
-    tau: float = setting(1.0, SHARE, "The share of the way that the target network moves to the online one.")
+    batch_size: int = setting(32, Field(ge=1, le=2**16), "The number of transitions in each gradient update.")
+    tau: float = setting(
+        1.0, SHARE, "The soft update coefficient of the target network. At 1, each target update is a full copy."
+    )
     gamma: float = setting(0.99, SHARE, "The discount factor.")
     train_freq: int | tuple[int, str] = setting(
-        4, _train_freq, 'The steps between rounds of updates, or a pair such as (2, "episode").'
+        4, _train_freq, 'The number of env steps between two rounds of updates, or a pair such as (2, "episode").'
     )
-    gradient_steps: int = setting(1, Field(ge=-1), "The updates in a round. -1 is one for each step.")
+    gradient_steps: int = setting(
+        1, Field(ge=-1), "The number of gradient updates in a round. -1 makes one for each env step collected."
+    )
     replay_buffer_class: type[ReplayBuffer] | None = passed_on(
-        None, "A buffer in place of `EpisodeReplayBuffer`, such as `HerReplayBuffer`."
+        None, "A replay buffer class to use in place of `EpisodeReplayBuffer`, such as `HerReplayBuffer`."
     )
     replay_buffer_kwargs: dict[str, Any] | None = passed_on(None, "More arguments for the buffer.")
-    optimize_memory_usage: bool = setting(False, None, "For SB3's buffer. Ours stores each observation once anyway.")
-    n_steps: int = setting(1, Field(ge=1, le=1000), "The most rewards that a return sums.")
-    target_update_interval: int | None = setting(
-        None, POSITIVE_COUNT, "The steps between moves of the target network. Without `tau`, each is a whole copy."
+    optimize_memory_usage: bool = setting(
+        False, None, "As in SB3, for SB3's replay buffer. It has no effect on ours, which stores each observation once."
     )
-    exploration_fraction: float | None = setting(None, SIZE, "The share of the run over which ε changes.")
-    exploration_initial_eps: float = setting(1.0, SHARE, "The first value of ε, the chance of a random action.")
-    exploration_final_eps: float = setting(0.05, SHARE, "The last value of ε.")
-    max_grad_norm: float = setting(10.0, UP_TO_INFINITY, "The largest norm of each chain's or head's gradient.")
-    stats_window_size: int = setting(100, POSITIVE_COUNT, "The episodes that the log averages over.")
+    n_steps: int = setting(1, Field(ge=1, le=1000), "The n of the n-step returns.")
+    target_update_interval: int | None = setting(
+        None,
+        POSITIVE_COUNT,
+        "The number of env steps between updates of the target network. If you give it without `tau`, each update "
+        "is a full copy.",
+    )
+    exploration_fraction: float | None = setting(None, SIZE, "The fraction of the run over which ε decays.")
+    exploration_initial_eps: float = setting(1.0, SHARE, "The initial value of ε, the probability of a random action.")
+    exploration_final_eps: float = setting(0.05, SHARE, "The final value of ε.")
+    max_grad_norm: float = setting(
+        10.0, UP_TO_INFINITY, "The gradient is clipped to this norm, separately for each chain or head."
+    )
+    stats_window_size: int = setting(100, POSITIVE_COUNT, "The number of recent episodes that the logged means cover.")
     tensorboard_log: str | None = passed_on(None, "The folder for TensorBoard's logs.")
     policy_kwargs: dict[str, Any] | None = passed_on(None, "More arguments for the policy.")
-    verbose: int = passed_on(0, "1 prints the log, and which learner is used.")
-    seed: int | None = setting(None, Field(ge=0, lt=2**32), "Fixes the run.")
+    verbose: int = passed_on(0, "1 prints the log, and whether training runs in torch or in compiled code.")
+    seed: int | None = setting(None, Field(ge=0, lt=2**32), "The random seed. It fixes the whole run.")
     device: torch.device | str = passed_on(
-        "auto", 'Where torch runs. "auto" keeps a model that the compiled learner takes on the CPU.'
+        "auto", 'Where torch runs. With "auto", a model that can train in compiled code stays on the CPU.'
     )
     _init_setup_model: bool = passed_on(True, "")
 
@@ -107,90 +120,120 @@ class NetworkSettings(PartSettings):
     """The Q network."""
 
     net_arch: list[Annotated[int, Field(ge=1)]] | None = setting(
-        None, None, "The hidden layer sizes. One in `policy_kwargs` wins."
+        None, None, "The hidden layer sizes. A `net_arch` in `policy_kwargs` takes precedence."
     )
     action_bins: int | list[int] | None = setting(
         None,
         _action_bins,
-        "For `Box` actions, the evenly spaced levels of each dimension, as one number or one for each.",
+        "For `Box` actions, how many evenly spaced levels each dimension is cut into. Give one number, or one for "
+        "each dimension.",
     )
     action_heads: Literal["auto", "joint", "factored"] = setting(
         "joint",
         None,
-        'For actions with several dimensions: "joint", a value for each combination; "factored", one for each choice '
-        'of each dimension; or "auto", joint up to 36 combinations.',
+        'For actions with several dimensions. "joint" learns a value for each combination of choices. "factored" '
+        'learns a value for each choice in each dimension. "auto" is joint up to 36 combinations.',
     )
-    dueling: bool = setting(False, None, "Learn Q as a value plus centred advantages.")
-    layer_norm: bool = setting(False, None, "Normalise each hidden layer before its activation.")
+    dueling: bool = setting(
+        False, None, "Use a dueling network, which learns Q as a state value plus centred advantages."
+    )
+    layer_norm: bool = setting(False, None, "Apply LayerNorm to each hidden layer, before its activation.")
     input_code: Literal["none", "tiles", "auto", "centred"] = setting(
         "none",
         None,
-        'What is put in front of the network: "tiles", a fixed sparse code; "auto", an input for each category of each '
-        'coordinate, and real numbers scaled by their range; "centred", each image less the mean of the first ones; '
-        'or "none".',
+        'How observations are encoded for the network. "auto" one-hot encodes categorical coordinates, and scales '
+        'real ones by their range. "tiles" is a fixed, sparse tile coding. "centred" subtracts the mean of the '
+        'first images from each image. "none" adds no encoding.',
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerSettings(PartSettings):
-    """The update."""
+    """The gradient update."""
 
     target_update_gradient_steps: int | None = setting(
         None,
         COUNT,
-        "The updates between moves of the target network, in place of `target_update_interval`. At 1, with `tau` 1, "
-        "targets come from the current weights.",
+        "The number of gradient updates between updates of the target network, in place of "
+        "`target_update_interval`. If this and `tau` are both 1, targets come from the current weights.",
     )
     warmup_updates: int = setting(
-        0, COUNT, "The first updates, over which the learning rate rises from 0 to its value."
+        0, COUNT, "The learning rate rises from 0 to its full value over this many gradient updates."
     )
-    double_q: bool = setting(False, None, "Choose the target's action with the online network.")
-    loss: Literal["mse", "huber"] = setting("huber", None, '"mse" or "huber".')
+    double_q: bool = setting(False, None, "Use double Q-learning: choose the target's action with the online network.")
+    loss: Literal["mse", "huber"] = setting("huber", None, 'The loss on the TD error: "mse" or "huber".')
     advantage_learning: float = setting(
-        0.0, Field(ge=0, lt=1), "A target loses this share of its action's gap to the best action."
+        0.0,
+        Field(ge=0, lt=1),
+        "The coefficient α of advantage learning, which widens the gaps between actions. Each target is lowered by "
+        "α (max Q(s, ·) - Q(s, a)). 0 turns it off.",
     )
     normalize_rewards: bool = setting(
         False,
         None,
-        "Learn Q in units in which a usual step pays 0, whatever the rewards' scale. `q_values` converts back.",
+        "Train on shifted and scaled rewards, so that a typical step earns 0 and the rewards' scale doesn't matter. "
+        "`q_values` are still in the env's units.",
     )
     backend: Literal["auto", "torch", "numba"] = setting(
-        "auto", None, '"numba", "torch", or "auto" for the faster learner that applies.'
+        "auto",
+        None,
+        'What computes the updates: "numba" for compiled code, "torch", or "auto" for the faster one that supports '
+        "the model.",
     )
     precision: Literal["float32", "bfloat16"] = setting(
         "float32",
         None,
-        'What a features extractor such as the CNN computes in during updates: "float32", or "bfloat16", which is '
-        "faster where the device has it. The weights, the head and acting stay in float32.",
+        'The dtype that a features extractor, such as the CNN, computes in during updates: "float32" or "bfloat16". '
+        "The second is faster on devices that support it. The weights, the Q head and action selection stay in "
+        "float32.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ActorSettings(PartSettings):
-    """Acting."""
+    """How actions are chosen."""
 
     exploration_steps: int | None = setting(
-        None, COUNT, "The steps over which ε changes, in place of `exploration_fraction`."
+        None, COUNT, "The number of env steps over which ε decays, in place of `exploration_fraction`."
     )
     random_warmup: bool = setting(True, None, "Whether to act at random until `learning_starts`, as SB3 does.")
     resample: Literal["step", "episode"] = setting(
-        "step", None, '"step" acts with the newest weights. "episode" holds them for an episode.'
+        "step",
+        None,
+        'When the agent takes a new sample of Q to act on. "step" always uses the newest weights. "episode" keeps '
+        "the same weights for a whole episode.",
     )
     use_action_masks: bool | None = setting(
-        None, None, "Whether to obey the env's `action_masks()`. By default, whenever it has that method."
+        None,
+        None,
+        "Whether to obey the env's `action_masks()`. By default the agent does so if the env has that method.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplaySettings(PartSettings):
-    """How replay is drawn. Turning on one of the first three turns off the others."""
+    """How replay is sampled. Turning on one of the first three turns off the others."""
 
-    even_replay: bool = setting(False, None, "Draw evenly over distinct (observation, action) pairs.")
-    best_share: float = setting(0.0, SHARE, "The share of a batch that comes from the ends of the best episodes.")
-    prioritized_replay: bool = setting(False, None, "Draw transitions by the size of their latest TD error.")
-    priority_exponent: float = setting(0.6, SHARE, "A transition's chance goes with its error to this power.")
+    even_replay: bool = setting(
+        False, None, "Sample uniformly over distinct (observation, action) pairs, and not over transitions."
+    )
+    best_share: float = setting(
+        0.0,
+        SHARE,
+        "The fraction of each batch that is sampled from the best episodes, in the steps that lead up to their last "
+        "reward.",
+    )
+    prioritized_replay: bool = setting(
+        False, None, "Use prioritized replay, which samples transitions by the size of their latest TD error."
+    )
+    priority_exponent: float = setting(
+        0.6, SHARE, "In prioritized replay, a transition's probability is proportional to its error to this power."
+    )
     importance_exponent: float | Schedule = setting(
-        0.4, SHARE, "How far weights undo the uneven drawing, from 0 to 1, or a schedule for that."
+        0.4,
+        SHARE,
+        "The exponent of prioritized replay's importance weights, or a schedule for it. 0 is no correction, and 1 "
+        "is full correction.",
     )
 
 
@@ -204,19 +247,28 @@ class SamplerSettings(PartSettings):
     """The Langevin sampler."""
 
     inverse_temperature: float | Schedule = setting(
-        math.inf, UP_TO_INFINITY, "β, or a schedule for it. The noise has variance proportional to 1/β."
+        math.inf,
+        UP_TO_INFINITY,
+        "The inverse temperature β, or a schedule for it. The variance of the noise is proportional to 1/β.",
     )
     bias_factor: float = setting(
-        1.0, SIZE, "The weight of Adam's direction in the drift, beside the gradient's 1. 0 is no preconditioning."
+        1.0,
+        SIZE,
+        "Each step follows the gradient plus this times Adam's update direction. At 0 it follows the plain gradient.",
     )
     betas: tuple[DecayRate, DecayRate] = setting((0.9, 0.999), None, "The decay rates of Adam's moments.")
-    eps: float = setting(1e-8, Field(gt=0, allow_inf_nan=False), "Added to the root of the second moment.")
-    weight_decay: float = setting(0.0, SIZE, "The gradient gains this times the weights.")
+    eps: float = setting(
+        1e-8,
+        Field(gt=0, allow_inf_nan=False),
+        "Added to the square root of Adam's second moment, to keep the division finite.",
+    )
+    weight_decay: float = setting(0.0, SIZE, "L2 regularisation: this times the weights is added to the gradient.")
     lr_scale: Literal["adam", "paper", "curvature"] = setting(
         "paper",
         None,
-        '"adam" moves the weights as Adam would at `learning_rate`. "paper" takes that for the step size η of the '
-        'published equations. "curvature" is for the deep preset, where it is the share of a Newton step.',
+        'What `learning_rate` means. With "adam", the weights move as far as Adam would move them at that rate. '
+        'With "paper", it is the step size η of the published equations. With "curvature", which is for the deep '
+        "preset, it is a fraction of a Newton step.",
     )
 
 
@@ -227,35 +279,51 @@ class MomentumSettings(PartSettings):
     friction: float = setting(
         1.0,
         SIZE,
-        'Each step loses `friction` / 1000 of the momentum, or `friction` * `learning_rate` with `lr_scale="paper"`.',
+        'Each step loses the fraction `friction` / 1000 of the momentum. With `lr_scale="paper"`, that fraction is '
+        "`friction` * `learning_rate`.",
     )
     noise_on: Literal["momentum", "weights"] = setting(
-        "momentum", None, '"momentum" as in the published algorithm, or "weights" as in the code behind its results.'
+        "momentum",
+        None,
+        'Where the noise is added: to the "momentum", as in the published algorithm, or to the "weights", as in the '
+        "code that produced the published results.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChainSettings(PartSettings):
-    """The Markov chains of weights."""
+    """The Q networks that the sampler trains, which are called chains."""
 
-    feel_good: float | Schedule = setting(0.0, SIZE, "The Feel-Good term's weight, or a schedule for it.")
-    n_chains: int = setting(1, MEMBERS, "How many networks train on the same batches. Their maximum explores.")
+    feel_good: float | Schedule = setting(
+        0.0,
+        SIZE,
+        "The weight of the Feel-Good term, or a schedule for it. That term of the loss favours high values in each "
+        "episode's first state.",
+    )
+    n_chains: int = setting(
+        1,
+        MEMBERS,
+        "How many Q networks train on the same batches, each with its own noise. The agent explores by the largest "
+        "value that any of them gives.",
+    )
     prior_scale: float = setting(
         0.0,
         SIZE,
-        "If positive, the deviation of a Gaussian prior on the first layer. The deep preset's is in units of ten "
-        "times the largest return that the rewards so far could add up to.",
+        "If positive, the standard deviation of a Gaussian prior on the first layer's weights. In the deep preset "
+        "its unit is the value ceiling, which is ten times the largest return that the rewards seen so far could "
+        "add up to.",
     )
     rescale: bool = setting(
         False,
         None,
-        "Scale the network's inputs and values to order 1, from the data. Q and `state_dict` stay in the env's units.",
+        "Scale the network's inputs and outputs to about unit size, by statistics of the replay buffer. Q and "
+        "`state_dict` stay in the env's units.",
     )
     average_over: int = setting(
         0,
         COUNT,
-        "If positive, a `learn` that runs to its end leaves in Q a running mean of its weights, over about this many "
-        "updates. Further training goes on from the newest weights.",
+        "If positive, a `learn` that runs to its end leaves Q with a moving average of its weights, over about this "
+        "many updates. Further training continues from the newest weights.",
     )
 
 
@@ -265,7 +333,9 @@ class HeadSettings(PartSettings):
 
     n_heads: int = setting(10, MEMBERS, "How many Q functions are learned, each from its own targets.")
     mask_probability: float = setting(
-        1.0, Field(gt=0, le=1), "The chance that a head trains on a transition, decided once."
+        1.0,
+        Field(gt=0, le=1),
+        "The probability that a head trains on a transition. It is decided once for each transition and head.",
     )
     prior_scale: float = setting(1.0, SIZE, "The weight of the frozen random network that is added to each head.")
     shared_torso: bool = setting(False, None, "Whether the heads share their hidden layers too.")
@@ -275,4 +345,6 @@ class HeadSettings(PartSettings):
 class NoiseSettings(PartSettings):
     """The noisy layers."""
 
-    sigma: float = setting(0.5, SIZE, "The noise's initial scale. Each layer divides it by the root of its inputs.")
+    sigma: float = setting(
+        0.5, SIZE, "The initial scale of the noise. Each layer divides it by the square root of its number of inputs."
+    )

@@ -11,7 +11,7 @@ import numpy as np
 
 from sb3_lmc.exploration.observations import hashes
 
-# The steps after warm-up before the first look: during `learn`, and as it returns.
+# The steps after warm-up before the first check: during `learn`, and as it returns.
 _PATIENCE, _PATIENCE_AT_END = 20_000, 2000
 _LONG_SEARCH = 200_000  # an agent that is built for rare rewards gets this many steps to find one
 _WINDOW = 30
@@ -44,9 +44,9 @@ def _history(buffer: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _has_found_nothing(rewards: np.ndarray, ended: np.ndarray, lengths: set[int]) -> bool:
-    """No reward was positive, the best is the usual one, and ending an episode is no goal either.
+    """Whether no reward was positive, the best reward is also a common one, and ending an episode is not the goal.
 
-    :param lengths: Of the latest episodes. An env with no monitor reports none.
+    :param lengths: The lengths of the latest episodes. An env with no monitor reports none.
     """
     best = rewards.max()
     ending_may_be_goal = len(lengths) > 1 or (ended.any() and (best < 0 or not lengths))
@@ -54,7 +54,7 @@ def _has_found_nothing(rewards: np.ndarray, ended: np.ndarray, lengths: set[int]
 
 
 def _has_lost_the_goal(rewards: np.ndarray, ended: np.ndarray) -> bool:
-    """In the later half of replay nothing was earned and no episode came to an end, though ending one was better."""
+    """Whether the newer half of replay has no reward and no termination, although terminating used to earn more."""
     half = len(rewards) // 2
     if len(rewards) < _PATIENCE or ended[half:].any() or not ended.any():
         return False
@@ -67,7 +67,7 @@ def _has_died(observations: Any, values: np.ndarray) -> bool:
 
 
 class Watchdog:
-    """It looks each time that the steps have doubled, so that its cost stays small."""
+    """Checks for a stuck agent each time that the number of steps has doubled, so that its cost stays small."""
 
     def __init__(self) -> None:
         self.looked_at = self.next_episode = 0

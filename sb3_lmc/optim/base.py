@@ -13,7 +13,7 @@ from sb3_lmc.common.checks import InputError, choice, flag, integer, number
 from sb3_lmc.optim.rule import OVERDAMPED, Rule
 from sb3_lmc.optim.tensors import derive_key, fused_step, prior_step, torch_step, working_dtype
 
-# With `lr` on Adam's scale, friction damps the momentum as it does at this step size.
+# With `lr` on Adam's scale, each step loses `friction` times this fraction of the momentum, whatever `lr` is.
 FRICTION_STEP = 1e-3
 
 
@@ -39,7 +39,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "data_size": partial(number, above=0),
     "precondition_noise": flag,
 }
-LATER_OPTIONS = {"data_size": 1.0, "precondition_noise": False}  # What a state that lacks them stood for.
+LATER_OPTIONS = {"data_size": 1.0, "precondition_noise": False}  # The values for an older state that lacks them.
 
 
 def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class Sampler(torch.optim.Optimizer):
     A group with `"lr_scale": "adam"` takes its `lr` on Adam's scale: the weights drift by `lr` times Adam's direction.
     The step size is then s = `lr` / max(`bias_factor`, 1). With momentum, each step loses the share
     k = `friction` / 1000 of it whatever `lr` is, so the equations have η = sqrt(k s) and γ = k / η.
-    These samplers know no curvature, so under `"curvature"` an `lr` of 1 stands for 1e-3 on Adam's scale.
+    These samplers have no curvature bound, so under `"curvature"` an `lr` of 1 stands for 1e-3 on Adam's scale.
 
     :param params: Parameters, or param groups, as for any torch optimizer.
     :param seed: Fixes the noise. With None it is drawn once from torch's global generator.
@@ -67,9 +67,9 @@ class Sampler(torch.optim.Optimizer):
     :param prior_rate: The rate of a Langevin step on that prior, after each step.
     :param own: A subclass's further settings.
     :ivar state_names: The tensors that this sampler keeps for each parameter.
-    :ivar track: Set it to have `step` add to `sums`.
+    :ivar track: If true, `step` adds to `sums`, which `noise_to_drift` needs.
     :ivar sums: Σ drift² and Σ noise² on the CPU since `noise_to_drift` was last called.
-    :ivar fused: Clear it to use plain torch even where the CPU kernel applies.
+    :ivar fused: Set it to False to use plain torch even where the CPU kernel applies.
     """
 
     state_names: tuple[str, ...] = ()
@@ -122,7 +122,7 @@ class Sampler(torch.optim.Optimizer):
             raise InputError("`prior_rate` needs a `prior_scale`: the standard deviation of the prior.")
 
     def state_dict(self) -> dict[str, Any]:
-        """The state as torch gives it, with any NumPy scalar that a schedule left made plain: those would not load."""
+        """As in torch. NumPy scalars from a schedule become Python numbers, since `torch.load` would refuse them."""
         saved = super().state_dict()
         for group in saved["param_groups"]:
             group.update({name: value.item() for name, value in group.items() if isinstance(value, np.generic)})
@@ -136,7 +136,9 @@ class Sampler(torch.optim.Optimizer):
         """
         for group in state_dict["param_groups"]:
             if (group.keys() ^ self.defaults.keys()) & _CHECKS.keys() - LATER_OPTIONS.keys():
-                raise InputError(f"This state was not saved by {type(self).__name__}. Load it into the class that was.")
+                raise InputError(
+                    f"This state was not saved by {type(self).__name__}. Load it into the class that saved it."
+                )
         super().load_state_dict(state_dict)
         for group in self.param_groups:
             group.update({name: old for name, old in LATER_OPTIONS.items() if name in self.defaults.keys() - group})
@@ -200,7 +202,7 @@ class Sampler(torch.optim.Optimizer):
     def _step_group(self, group: dict[str, Any]) -> None:
         rule, settings, key = self._rule(group), self.kernel_settings(group), group["noise_key"]
         sums = self.sums if self.track else self.sums[:0]
-        # What the kernel can't take, by device and dtype; and where the prior's noise is for each tensor.
+        # The tensors that the kernel can't take, by device and dtype; and each one's position in the prior's noise.
         unfused: dict[tuple, list[tuple]] = {}
         priors = []
         for weights in group["params"]:

@@ -1,14 +1,15 @@
 """Langevin samplers of a posterior, with the drift and the noise both preconditioned by a bound on its curvature.
 
 The target is exp(-β U), with U = L + ‖w‖² / (2 σ²). L is the negative log-likelihood *summed* over the data, and σ is
-the deviation of a normal prior. For each weight, with c the bound on L's curvature and z a standard normal:
+the standard deviation of a normal prior. For each weight, let c be the bound on L's curvature, v the velocity, and z a
+standard normal. η is `lr`, μ is `momentum`, and ρ is `prior_rate`:
 
     Λ = c + 1/σ²        a = η (1 - μ) (c + ρ/σ²) / Λ        s² = a (1 - μ) (2 + 2μ - a) / ((1 + μ) β Λ)
     v ← μ v - a ∂U/∂w / Λ + s z        w ← w + v
 
-A weight that the data determine moves by the share η of a Newton step. One that they don't touch wanders over its
-prior, ρ times as fast. This s has no step-size bias where Λ is the exact curvature, as in a table. Where weights share
-data the bound is loose, and the variance is too small by the share η/2 at most.
+A weight with much data moves by the fraction η of a Newton step. A weight with no data wanders over its prior, ρ times
+as fast. If Λ is the exact curvature, as with one-hot features, this noise size s leaves no bias from the step size. If
+a data point depends on several weights, the bound is loose, and the variance is too small by a fraction of at most η/2.
 """
 
 from collections.abc import Callable, Sequence
@@ -89,7 +90,7 @@ def torch_step(
 ) -> None:
     """One step in place, with the noise from position `counter` of stream `key`.
 
-    :param gradient: L's.
+    :param gradient: The gradient of L.
     :param sizes: What `step_sizes` gave.
     """
     (normals,), (rates, noise_sizes) = normals_like([weights], key, [counter]), sizes
@@ -103,15 +104,15 @@ class PreconditionedULMC(torch.optim.Optimizer):
         loss = ((inputs @ weights - targets) ** 2).sum() / (2 * noise**2)
         curvature = inputs.abs().T @ inputs.abs().sum(1) / noise**2
 
-    The gradient must be exact. That of a minibatch adds noise of its own, which makes the spread too wide.
+    The gradient must be exact. A minibatch gradient adds noise of its own, which makes the spread too wide.
 
     :param params: Parameters, or param groups, as for any torch optimizer.
-    :param lr: η, the share of a Newton step. Up to 1 is stable.
+    :param lr: η, the step size as a fraction of a Newton step. Up to 1 is stable.
     :param inverse_temperature: β. 1 is the posterior, and `math.inf` finds its mode.
-    :param prior_scale: σ, the deviation of the normal prior on each weight.
-    :param prior_rate: ρ, the speed of a weight without data as a share of the others'.
+    :param prior_scale: σ, the standard deviation of the normal prior on each weight.
+    :param prior_rate: ρ, how fast a weight with no data moves, relative to the others.
     :param seed: Fixes the noise. By default it is drawn once from torch's global generator.
-    :param momentum: μ, the share of its velocity that a step keeps.
+    :param momentum: μ, the fraction of the velocity that a step keeps.
     """
 
     def __init__(
@@ -169,10 +170,10 @@ class PreconditionedLMC(PreconditionedULMC):
     """`PreconditionedULMC` with no momentum.
 
     :param params: Parameters, or param groups, as for any torch optimizer.
-    :param lr: η, the share of a Newton step. Up to 1 is stable.
+    :param lr: η, the step size as a fraction of a Newton step. Up to 1 is stable.
     :param inverse_temperature: β. 1 is the posterior, and `math.inf` finds its mode.
-    :param prior_scale: σ, the deviation of the normal prior on each weight.
-    :param prior_rate: ρ, the speed of a weight without data as a share of the others'.
+    :param prior_scale: σ, the standard deviation of the normal prior on each weight.
+    :param prior_rate: ρ, how fast a weight with no data moves, relative to the others.
     :param seed: Fixes the noise. By default it is drawn once from torch's global generator.
     """
 

@@ -20,4 +20,4 @@ class Rule(NamedTuple):
     beta2: float
     eps: float
     preconditions_noise: bool = False
-    """Only the torch path does that."""
+    """Whether the noise is preconditioned as the gradient is. Only the torch implementation supports that."""

@@ -94,7 +94,7 @@ class AdamLMC(Sampler):
     :param bias_factor: a. At 0 this is `LMC`.
     :param betas: The decay rates (b1, b2).
     :param eps: Keeps the division finite.
-    :param data_size: N, if L is a mean over that many data. The noise's variance is divided by it, so that the target
+    :param data_size: N, if L is a mean over N data points. The noise's variance is divided by N, so that the target
         is exp(-β N L). Change it in `param_groups` as the data grow.
     :param precondition_noise: Multiply the noise's variance by G = 1 + a / (sqrt(v) + eps), as the gradient is. The
         target then holds for any a, while v changes slowly. `eps` bounds G for a weight that gets no gradient.
@@ -140,8 +140,8 @@ class AdamULMC(Sampler):
     :param betas: The decay rates of Adam's moments.
     :param eps: Keeps D's division finite.
     :param noise_on: "momentum" is the published algorithm. "weights" is the code behind the published results, and
-        misses exp(-β L) even at a = 0. Tuned values don't carry over between the two.
-    :param data_size: N, if L is a mean over that many data. The noise's variance is divided by it, so that the target
+        does not sample exp(-β L) even at a = 0. Tuned values don't carry over between the two.
+    :param data_size: N, if L is a mean over N data points. The noise's variance is divided by N, so that the target
         is exp(-β N L). Change it in `param_groups` as the data grow.
     :param precondition_noise: Multiply the noise's variance by G = 1 + a / (sqrt(v) + eps), as the gradient is. The
         target then holds for any a, while v changes slowly. `eps` bounds G for a weight that gets no gradient.

@@ -1,1 +1,1 @@
-"""The deep preset: Langevin noise that explores, on the posterior of a linear Q."""
+"""The deep preset: exploration by Langevin sampling from the posterior of a linear Q."""

@@ -8,9 +8,12 @@ ENDED = -1  # in place of the next state
 
 
 class Problem(NamedTuple):
-    """S states with N nonzero inputs among them, L of the network's inputs in use, A actions, and E outcomes.
+    """The counts as flat arrays, with the states' features as a sparse matrix in compressed rows.
 
-    Indices are unsigned, since numba tests any other for counting from the end.
+    There are S states and A actions. The states use L distinct features, and have N nonzero features in all. An outcome
+    is a distinct (state, action, next state), and there are E of them.
+
+    Indices are unsigned, which spares numba its check for negative ones.
     """
 
     starts: np.ndarray  # (S + 1,) where each state's entries of the next two begin
@@ -35,12 +38,13 @@ def with_room(array: np.ndarray, size: int, axis: int = 0) -> np.ndarray:
 
 
 class Counts:
-    """A state is a distinct sparse code. The arrays of a `Problem` grow as states and outcomes appear.
+    """Builds a `Problem`, whose arrays grow as states and outcomes appear. A state is a distinct feature vector.
 
-    :param n_inputs: The network's.
+    :param n_inputs: The number of features, which are the network's inputs.
     :ivar inputs: The input that each of the L rows stands for.
     :ivar row_of: The reverse, with -1 for an input that no state has.
-    :ivar largest: The size of the largest reward, and `lasting` that of the largest after which an episode went on.
+    :ivar largest: The largest absolute reward.
+    :ivar lasting: The largest absolute reward of a step that did not end its episode.
     """
 
     def __init__(self, n_inputs: int, n_actions: int) -> None:
@@ -60,7 +64,7 @@ class Counts:
         self._problem = None
 
     def state(self, positions: np.ndarray, amounts: np.ndarray) -> int:
-        """The number of the state with this code, which is added if it is new."""
+        """The number of the state with these sparse features, which is added if it is new."""
         if (found := self.states.get(key := positions[amounts > 0].tobytes())) is not None:
             return found
         found = self.states[key] = len(self.states)

@@ -26,10 +26,12 @@ from sb3_lmc.optim.preconditioned import Dynamics
 from sb3_lmc.optim.tensors import derive_key
 
 _LONGEST_HORIZON = 1000
-_WIDTH = 10  # The prior's unit, in largest returns. A draw must stand out after a hundred steps of discounting.
-_CHAIN_STEPS = 4  # for each noise-free step
+# The value ceiling, as a multiple of the largest return. An optimistic sample must still beat a known reward after a
+# hundred steps of discounting.
+_WIDTH = 10
+_CHAIN_STEPS = 4  # The chains take this many steps for each step of the noise-free Q.
 _MANY_STATES = 2**15
-_EARLIER_ERROR = 0.03  # of weights that come without their counts, as a share of their largest value
+_EARLIER_ERROR = 0.03  # The assumed error of weights that are loaded without counts, relative to their values.
 _STATE = (
     "chains",
     "velocities",
@@ -50,7 +52,7 @@ _STATE = (
 def _chain_values(
     positions: np.ndarray, amounts: np.ndarray, row_of: np.ndarray, chains: np.ndarray, spread: float, key: int
 ) -> np.ndarray:
-    """(batch, chains, actions). The weights of an input that is not in use are fixed draws from the prior."""
+    """Q as (batch, chains, actions). A feature that no counted state has gets fixed samples from the prior."""
     count, _, actions = chains.shape
     values, draws = np.zeros((len(positions), count, actions)), np.empty(count * actions, np.float32)
     for i in range(len(positions)):
@@ -66,15 +68,17 @@ def _chain_values(
 
 
 class Posterior(Part):
-    """It counts each transition once, and so needs no replay to go on from a saved model.
+    """Runs the Langevin chains and fits the noise-free Q, both from the counts of transitions.
 
-    :param network: The agent's Q network: a tile code, and one linear layer. Each member gets the noise-free weights.
+    The counts are saved with the model, so a loaded model needs no replay buffer to continue.
+
+    :param network: The agent's Q network: tile coding, and one linear layer. The noise-free weights are written to it.
     :ivar chains: (chains, rows, actions), with a row for each input in use. `velocities` and `mean` match.
     :ivar earlier: The network's (inputs, actions) weights, if they were learned from data that are not in the counts.
     :ivar written: The network's checksums as this part left it.
-    :ivar scale: The prior's deviation, in the env's units.
+    :ivar scale: The prior's standard deviation, in the env's units.
     :ivar cursors: By each replay buffer's `identity`, how many of its steps have been counted.
-    :ivar has_data: (rows, actions): whether data bore on a weight at the last round.
+    :ivar has_data: (rows, actions): whether there was any data about a weight at the last round.
     """
 
     settings: Configuration
@@ -101,7 +105,7 @@ class Posterior(Part):
         self.temperature = 1 / settings.at("inverse_temperature", remaining)
 
     def watch(self, network: Any) -> None:
-        """Note weights that were drawn, and so hold nothing worth keeping."""
+        """Record the randomly initialised weights, so that `train` doesn't mistake them for learned ones."""
         self.written = checksums(network)
 
     def q(self, observations: Any, learner: Learner) -> np.ndarray:
@@ -110,7 +114,7 @@ class Posterior(Part):
         return _chain_values(*learner.codes(observations), self.counts.row_of, self.chains, spread, self.keys[1])
 
     def q_apart(self, observations: Any, learner: Learner) -> np.ndarray:
-        """`q`, where each env but the first has draws of its own for the untried actions. Otherwise all act alike."""
+        """`q`, but each env after the first gets its own samples for untried actions, so the envs don't act alike."""
         (positions, amounts), spread = learner.codes(observations), self.scale * math.sqrt(self.temperature)
         values = _chain_values(positions, amounts, self.counts.row_of, self.chains, spread, self.keys[1])
         if len(values) > 1:
@@ -122,7 +126,7 @@ class Posterior(Part):
         return values
 
     def draws(self, observations: Any, learner: Learner, count: int, lr: float, gap: int = 100) -> np.ndarray:
-        """(count, batch, actions): what a copy of the chains gives every `gap` steps, with the data as they are."""
+        """Samples of Q as (count, batch, actions), taken every `gap` steps from a copy of the chains."""
         own, found = copy.copy(self), list[np.ndarray]()
         own.chains, own.velocities = self.chains.copy(), self.velocities.copy()
         fit, dynamics = self._regression(), self._dynamics(lr)
@@ -136,7 +140,7 @@ class Posterior(Part):
     def train(
         self, steps: int, lr: float, remaining: float, context: Context, prepare: Callable[[Batches], None], paced: bool
     ) -> None:
-        """Count what replay has gained, and take `steps` Langevin steps on each chain.
+        """Count the new transitions in replay, and take `steps` Langevin steps on each chain.
 
         :param remaining: The share of the run that is left, which schedules read.
         :param prepare: A subclass's hook. It sees each transition once.
@@ -195,13 +199,14 @@ class Posterior(Part):
         self.values = with_room(self.values, len(counts.states))
 
     def _check_finite(self, states: list[int], observations: Any) -> None:
-        """Warn once if observations never recur, or differ by less than the tile code can tell."""
+        """Warn once if observations never recur, or differ by less than the tile coding can distinguish."""
         digests = hashes(observations).tolist()
         if len(self.digests) > _MANY_STATES or list(map(self.digests.setdefault, states, digests)) != digests:
             self.digests, self.is_finite = {}, False
             warnings.warn(
-                "The deep preset is for finite problems, and these observations are real numbers or ever new. It will "
-                'learn little from them. Use `preset="explore"`, or declare a few levels with an integer space.',
+                "The deep preset is for finite problems, and these observations are real-valued or never repeat. It "
+                'will learn little from them. Use `preset="explore"`. If the observations take only a few values, give '
+                "them an integer space instead.",
                 stacklevel=2,
             )
 
@@ -221,7 +226,7 @@ class Posterior(Part):
             counts.add(*transition)
 
     def _add_rows(self, start: int) -> None:
-        """The chains go on from the draws that they have acted on."""
+        """Add weights for new features. Each chain starts them at the prior samples that it has already acted on."""
         new, rows = np.array(self.counts.inputs[start:]), len(self.counts.inputs)
         self.chains, self.velocities = with_room(self.chains, rows, 1), with_room(self.velocities, rows, 1)
         unused, spread = np.full_like(self.counts.row_of, -1), self.scale * math.sqrt(self.temperature)
@@ -274,7 +279,7 @@ class Posterior(Part):
 
     @torch.no_grad()
     def write(self, network: Any) -> None:
-        """Give the network the noise-free Q. An action that no data bear on is worth less than any other."""
+        """Give the network the noise-free Q. An action with no data gets a lower value than any other."""
         if self.is_written:
             return
         inputs, layer = self.counts.inputs, network.q_net

@@ -10,7 +10,7 @@ from sb3_lmc.dqn.parts import Part
 from sb3_lmc.dqn.policy_factory import PolicyFactory
 from sb3_lmc.dqn.settings import Unused
 
-# These ask for more than a table of one-step values.
+# These settings need more than a linear Q that is fitted to one-step targets.
 _BEYOND_A_TABLE = ("dueling", "normalize_rewards", "advantage_learning", "explore_share", "average_over")
 _OF_MINIBATCHES = (
     *("batch_size", "tau", "target_update_interval", "target_update_gradient_steps", "double_q", "loss"),
@@ -20,7 +20,7 @@ _OF_MINIBATCHES = (
 
 
 def obstacle(settings: Configuration, is_factored: bool = False) -> str | None:
-    """The setting, if there is one, with which Q is no linear function whose posterior the counts give."""
+    """The name of a setting that rules out sampling a linear Q's posterior from counts, or None if none does."""
     common = settings.common
     found = {
         "input_code": common.input_code != "tiles",
@@ -39,7 +39,7 @@ def why_not_counted(settings: Configuration, is_factored: bool, foreign: str | N
     cause = f"`{name}` is {settings.flat[name]!r}" if name else foreign
     return (
         f"The deep preset can't sample a linear Q's posterior, because {cause}. It keeps no counts, and trains on "
-        'minibatches instead, which explores far less. Use "MlpPolicy" with the preset as it is, or '
+        'minibatches instead, which explores far less. Use "MlpPolicy" with the preset\'s own settings, or '
         '`preset="explore"`.'
     )
 
@@ -53,7 +53,7 @@ def unused(settings: Configuration) -> Iterator[Unused]:
         yield Unused(
             ("prior_period", "work", "feel_good_on"),
             "No posterior is sampled from counts",
-            'Use `preset="deep"` as it is',
+            'Use `preset="deep"` with its own settings',
         )
 
 

@@ -5,11 +5,16 @@ log-likelihood is the sum of (Q - y)² / (2 τ²) over pairs. τ², the variance
 
     τ² = (the sum of the targets' squared deviations + σ₀² ω) / n² + (V π 0.75ⁿ⁻¹)² + floor² / n
 
-σ₀² is the usual variance of a target among the pairs that have varied. ω is 1 for those, and else falls from 1 with
-each try. The second term is for an outcome that all n tries have missed: V is the size of the largest value or reward,
-and π the share of this action's pairs that are random.
+A pair is a (state, action). It counts as random once it has had two different outcomes or rewards.
 
-As in LMC-LSVI, a chain's targets cut max Q off at a ceiling. Many untried actions then share it, and the nearest wins.
+- σ₀² is the pooled variance of the random pairs' targets. ω is 1 for a random pair. For any other, ω starts at 1 and
+  falls with each try.
+- The second term allows for an outcome that all n tries have missed. V is the largest absolute value or reward, and π
+  is the fraction of this action's pairs that are random.
+- The floor keeps τ above 0.
+
+As in LMC-LSVI, a chain's targets clip max Q at a ceiling. Many untried actions then have that same value, and
+discounting leads the agent to the nearest.
 """
 
 from typing import NamedTuple
@@ -33,13 +38,13 @@ class Regression(NamedTuple):
     """What stays fixed during a round of steps. A pair is a state times A plus an action, and likewise a weight."""
 
     counts: np.ndarray  # (S A,)
-    rewards: np.ndarray  # (S A,) their means
+    rewards: np.ndarray  # (S A,) each pair's mean reward
     precisions: np.ndarray  # (S A,) 1 / τ², or 0 for an untried pair
-    chances: np.ndarray  # (E,) each outcome's, times γ, or 0 if it ends the episode
-    curvature: np.ndarray  # (L A,) the bound for each weight
-    known: np.ndarray  # (S A,) whether a pair is legal, and data bear on all of its weights
-    hoped: np.ndarray  # (S A,) whether it is that, or is legal and can still be tried
-    ceiling: float  # A chain's values of the states are cut off here.
+    chances: np.ndarray  # (E,) each outcome's probability times γ, or 0 if it ends the episode
+    curvature: np.ndarray  # (L A,) a bound on the negative log-likelihood's curvature, for each weight
+    known: np.ndarray  # (S A,) whether a pair is legal, and there is data about all of its weights
+    optimistic: np.ndarray  # (S A,) whether the chains maximise over it: it is known, or legal and can still be tried
+    ceiling: float  # A chain's values of the states are clipped at this.
 
 
 class Lift(NamedTuple):
@@ -98,7 +103,7 @@ def regression_of(
                 precisions[pair] = 1 / (seen + (stakes[a] * _missed(n)) ** 2)
                 for k in entries:
                     curvature[problem.rows[k] * actions + a] += precisions[pair] * problem.amounts[k] * reach
-    known, hoped = legal.copy(), legal.copy()
+    known, optimistic = legal.copy(), legal.copy()
     for s in range(states):
         tries = 0.0
         for a in range(actions):
@@ -106,8 +111,8 @@ def regression_of(
             for k in range(problem.starts[s], problem.starts[s + 1]):
                 known[s * actions + a] &= curvature[problem.rows[k] * actions + a] > 0
         if not tries and problem.arrivals[s] >= _GIVE_UP:
-            hoped[s * actions : (s + 1) * actions] = known[s * actions : (s + 1) * actions]
-    return Regression(counts, rewards, precisions, chances, curvature, known, hoped, ceiling)
+            optimistic[s * actions : (s + 1) * actions] = known[s * actions : (s + 1) * actions]
+    return Regression(counts, rewards, precisions, chances, curvature, known, optimistic, ceiling)
 
 
 @kernel(_nrt=False)
@@ -151,7 +156,7 @@ def _lifts(fit: Regression, lift: Lift, q: np.ndarray, values: np.ndarray, prior
     """The Feel-Good term's derivatives by Q. It raises an untried pair's prior as it would a first try's target."""
     actions, slopes = len(q) // len(values), np.zeros(len(q))
     for pair in range(len(q)):
-        if fit.hoped[pair] and (lift.on_every_action or q[pair] == values[pair // actions]):
+        if fit.optimistic[pair] and (lift.on_every_action or q[pair] == values[pair // actions]):
             weight = fit.precisions[pair] / fit.counts[pair] if fit.counts[pair] else prior_precision
             slopes[pair] = -lift.sizes[pair // actions] * weight
     return slopes
@@ -178,7 +183,7 @@ def sample(
     fill_step_sizes(fit.curvature, dynamics, sizes[0], sizes[1])
     for step in range(len(chains) * steps):
         weights, velocity = chains[step // steps].ravel()[:size], velocities[step // steps].ravel()[:size]
-        fill_values(problem, weights, fit.hoped, q, values)
+        fill_values(problem, weights, fit.optimistic, q, values)
         lifts = _lifts(fit, lift, q, values, dynamics.prior_precision) if len(lift.sizes) else q[:0]
         _subtract_targets(problem, fit, np.minimum(values, fit.ceiling, values), q)
         for pair in range(len(q)):
@@ -213,14 +218,16 @@ def _torch_gradient(problem: Problem, fit: Regression, lift: Lift, weights: Tens
     with torch.enable_grad():
         terms = tensor(problem.amounts)[:, None] * weights.view(-1, actions)[tensor(problem.rows.astype(int))]
         q = terms.new_zeros(states, actions).index_add(0, owners, terms)
-        hoped, precisions, counts = (tensor(one).view_as(q) for one in (fit.hoped, fit.precisions, fit.counts))
-        values = q.detach().masked_fill(~hoped, -torch.inf).amax(1)
-        values = values.clamp(min=values[hoped.any(1)].min().item() if hoped.any() else 0.0)
+        optimistic, precisions, counts = (
+            tensor(one).view_as(q) for one in (fit.optimistic, fit.precisions, fit.counts)
+        )
+        values = q.detach().masked_fill(~optimistic, -torch.inf).amax(1)
+        values = values.clamp(min=values[optimistic.any(1)].min().item() if optimistic.any() else 0.0)
         futures = tensor(fit.chances) * values.clamp(max=fit.ceiling)[tensor(problem.successors.astype(int))]
         targets = tensor(fit.rewards).index_add(0, tensor(problem.pairs.astype(int)), futures).view_as(q)
         loss = (precisions * (q - targets).square()).sum() / 2
         if len(lift.sizes):
-            lifted = hoped if lift.on_every_action else hoped & (q == values[:, None])
+            lifted = optimistic if lift.on_every_action else optimistic & (q == values[:, None])
             shares = torch.where(counts > 0, precisions / counts, prior_precision)
             loss = loss - (tensor(lift.sizes)[:, None] * shares * lifted * q).sum()
         return torch.autograd.grad(loss, weights)[0]
@@ -236,9 +243,9 @@ def settle(
     trust: float,
     steps: int,
 ) -> float:
-    """Noise-free steps on the flat `weights`, with no hope in untried pairs. Return the mean squared error.
+    """Noise-free steps on the flat `weights`, with no optimism about untried pairs. Return the mean squared error.
 
-    :param values: Gets the states' values.
+    :param values: An output, for the states' values.
     :param earlier: Each pair's value before any of these data, or empty. Untried pairs then keep it.
     :param trust: The precision of those values.
     """

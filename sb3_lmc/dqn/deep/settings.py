@@ -19,25 +19,30 @@ class DeepKwargs(PartSettings):
     counted: bool = setting(
         False,
         None,
-        "Count the transitions, and sample the posterior of a linear Q by its exact gradient, in place of minibatches.",
+        "Count the transitions, and sample the posterior of a linear Q with exact gradients from those counts. If "
+        "false, train on minibatches.",
     )
     prior_period: int = setting(
         32,
         Field(ge=1),
-        "The steps of the envs between Langevin steps on the weights that no data bear on. Values take time to follow.",
+        "The number of env steps between Langevin steps on the weights that have no data, such as those of untried "
+        "actions. The pause lets the other values catch up.",
     )
     work: int = setting(
         2**14,
         Field(ge=1),
-        "The most (state, action) pairs that a chain's steps read in a round. Large problems get fewer steps.",
+        "A chain's compute budget for one round of `learn`, as Langevin steps times (state, action) pairs. So a "
+        "large problem gets fewer steps.",
     )
     feel_good_on: Literal["first", "all"] = setting(
         "first",
         None,
-        'What the Feel-Good term raises: "first", the best action of each episode\'s first state, as published; or '
-        '"all", every action of every state.',
+        'Which values the Feel-Good term raises. "first" is the best action in each episode\'s first state, as '
+        'published. "all" is every action in every state.',
     )
-    units_per_action: bool = setting(False, None, "Split each hidden layer among the actions.")
+    units_per_action: bool = setting(
+        False, None, "Split each hidden layer among the actions, so that each action has its own small MLP."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +50,10 @@ class DeepArguments(PartSettings):
     """The deep preset."""
 
     deep_kwargs: dict[str, Any] | None = setting(
-        None, DeepKwargs, "The preset's own parts, for ablations. Each key replaces the preset's value for that key."
+        None,
+        DeepKwargs,
+        "Further settings of the deep preset, for ablations. Each key that you give replaces the preset's value for "
+        "that key.",
     )
 
 
@@ -55,12 +63,12 @@ class DeepSettings(DeepKwargs, ChainSettings):
 
 
 LMC: Values = {"learning_rate": 1.0, "inverse_temperature": 1.0, "lr_scale": "curvature"}
-# Values that feed each other in a cycle swing ever wider unless η (1 + μ) ≤ 1 - μ, and this momentum μ is 0.1.
+# The values of states in a cycle oscillate and diverge unless η (1 + μ) ≤ 1 - μ. Here the momentum μ is 0.1.
 ULMC: Values = LMC | {"learning_rate": 0.8, "friction": 900.0}
 
 
 def deep(task: Task) -> Values:
-    """The deep preset's values, but for the sampler's."""
+    """The deep preset's values, except for the sampler's settings, which are in `LMC` and `ULMC`."""
     has_tiles = task.extractor == "none"
     actions = min(math.prod(level_counts(task.action_space, LEVELS)), MAX_COMBINATIONS)
     changes = {

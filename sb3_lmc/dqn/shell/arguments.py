@@ -25,7 +25,10 @@ class _Task(PartSettings):
     )
     env: GymEnv | str = passed_on(dataclasses.MISSING, "An env, a `VecEnv` or a Gymnasium id.")
     _: dataclasses.KW_ONLY
-    preset: str = passed_on("default", "A key of the class's `presets`.")
+    preset: str = passed_on(
+        "default",
+        "The name of a set of values for all the settings that you leave out. It is a key of the class's `presets`.",
+    )
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ def _described(field: dataclasses.Field) -> Iterator[str]:
 
 def describe(arguments: type) -> str:
     """The part of an agent's docstring that lists its arguments, group by group."""
-    sections = ["An argument that is left out gets the preset's value. One that is given changes only what it names."]
+    sections = ["An argument that you leave out gets the preset's value. One that you give changes no other setting."]
     for group in reversed(arguments.__mro__[:-1]):
         own = vars(group).get("__annotations__", {})
         if fields := [field for field in dataclasses.fields(group) if field.name in own and field.name[0] != "_"]:

@@ -1,4 +1,4 @@
-"""The shell: SB3's protocol of `learn`, `predict`, `save` and hooks, around the parts that do the work."""
+"""`BaseDQN` implements SB3's interface, such as `learn`, `predict` and `save`, and delegates the work to its parts."""
 
 import contextlib
 import dataclasses
@@ -93,11 +93,11 @@ _PASSED_TO_SB3 = (
 )
 _OBJECTS = ("policy", "q_net", "q_net_target", "replay_buffer", "lr_schedule", "exploration_schedule")
 _EPSILONS = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction", "exploration_steps")
-# The methods that the quick rollout doesn't call, and the keys of an info that SB3 logs.
+# The methods that `_collect_quickly` doesn't call, and the keys of an info that SB3 logs.
 _SKIPPED = ("_sample_action", "_store_transition", "_update_info_buffer", "_update_current_progress_remaining")
 _OF_EPISODES = frozenset({"episode", "is_success"})
 _PLANNING_PERIOD = 100
-# What `load` makes again.
+# The attributes that are not saved, because `load` rebuilds them.
 _UNSAVED = (
     *("_settings", "_generators", "_factory", "_source", "_optimizer", "_cache", "_trainer", "_player", "_watchdog"),
     *("_watch", "_adopted", "_overridden", "_own_epsilon", "_warn", "_reseeded", "_device_is_automatic", "_torn"),
@@ -119,19 +119,19 @@ class BaseDQN(DQN):
     sampler_class: ClassVar[type[Sampler] | None] = None
 
     _settings: Configuration
-    # On the settings and `_OBJECTS` as they were last adopted. None asks for them to be adopted again.
+    # Detects edits to the settings and `_OBJECTS` since `_adopt_edits` last ran. None forces it to run again.
     _watch: Watch | None = None
     # While `learn` runs, the paths that wait for the next rollout. Otherwise None.
     _waiting_checkpoints: list[PathOrFile] | None = None
-    # While `learn` runs with no method of the user's, what steps the env in the quick rollout. Otherwise None.
+    # The function with which `_collect_quickly` steps the env. None outside `learn`, or if SB3's rollout is needed.
     _quick_step: Callable[[np.ndarray], Any] | None = None
-    # Whether a callback or a method of the user's may have been handed the model since the last rollout began.
+    # Whether a callback or an overridden method may have run, and edited the model, since the last rollout began.
     _is_watched = True
     # Whether an exception ended `learn`, perhaps between a step of the env and the storing of it.
     _torn = False
     # The timesteps and episodes of a rollout that a callback stopped, which the next `learn` completes.
     _stopped_rollout: list[int] | None = None
-    # The step until which a loaded model only collects.
+    # A loaded model has an empty replay buffer, and makes no updates until this step.
     _refilled_at = 0
     # What `export` must know of the env, which a loaded model may not have: whether its images are transposed on their
     # way to the agent, and the shape of its masks.
@@ -181,7 +181,7 @@ class BaseDQN(DQN):
         return self.recipe.actor(self._settings, self._trainer.parts, self._draw_member_now)
 
     def _head(self) -> Head:
-        """What this agent puts after the features extractor."""
+        """Describes the network after the features extractor: its ensemble members, dueling, priors and noise."""
         return self.recipe.head(self._settings)
 
     def _make_optimizer(self, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
@@ -189,7 +189,7 @@ class BaseDQN(DQN):
         return self._optimizer.make(parameters, self.lr_schedule(1), self._generators.noise_seed, self._settings)
 
     def _draw_member(self, rng: np.random.Generator) -> int | None:
-        """The member that acts in a new episode, or None to act on the maximum over members."""
+        """The chain or head that acts in a new episode, or None to act on the maximum over all of them."""
         return None
 
     def _draw_member_now(self, rng: np.random.Generator) -> int | None:
@@ -197,11 +197,12 @@ class BaseDQN(DQN):
         return self._draw_member(rng)
 
     def _prepare(self, batches: Batches) -> None:
-        """Add what a subclass supplies to freshly drawn batches. The agent's own transforms have been applied."""
+        """Override this to edit newly sampled batches in place. It runs after the agent's own changes to them."""
 
     def compute_loss(self, batch: Minibatch, rule: UpdateRule) -> tuple[Tensor, Tensor]:
-        """The mean TD loss, and the mean best value of the first observations, which `rule.feel_good` rewards.
+        """Return the mean TD loss, and the mean of max Q at the episodes' first observations.
 
+        The total loss is the first minus `rule.feel_good` times the second.
         A subclass that overrides this is trained in torch.
 
         :param batch: The transitions and their targets, as tensors.
@@ -516,7 +517,7 @@ class BaseDQN(DQN):
         return "torch" if self._cache.obstacle() else "numba"
 
     def _foreign(self, subclass_will_do: bool = False) -> str | None:
-        """In words, an optimizer or a replay buffer of the user's."""
+        """A phrase that names the user's own optimizer or replay buffer, or None if the agent has neither."""
         if self._optimizer.is_named:
             return f"the optimizer, {type(self.policy.optimizer).__name__}, is not the agent's own"
         buffer = vars(self).get("replay_buffer")
@@ -596,7 +597,7 @@ class BaseDQN(DQN):
 
     @property
     def remaining_timesteps(self) -> int:
-        """What is left of the last `learn` call. Learning exactly this much keeps schedules on their course."""
+        """The steps that the last `learn` call had left. Training for exactly this many keeps schedules unchanged."""
         return max(self._total_timesteps - self.num_timesteps, 0)
 
     @uninterrupted
@@ -650,7 +651,7 @@ class BaseDQN(DQN):
         return result
 
     def _needs_sb3s_loop(self, env: VecEnv) -> bool:
-        """Whether something takes part in a rollout that the quick one would leave out, or hand the model to."""
+        """Whether SB3's rollout is needed, because `_collect_quickly` would skip an override or a feature in use."""
         methods = [name for name in vars(self) if inspect.isfunction(getattr(type(self), name, None))]
         return bool(
             not type(self).__module__.startswith("sb3_lmc.")
@@ -665,7 +666,7 @@ class BaseDQN(DQN):
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, train_freq: TrainFreq, *args: Any, **kwargs: Any
     ) -> RolloutReturn:
-        """SB3's, except that a step at which a callback stops is stored, and the next call completes its rollout.
+        """As in SB3. But if a callback stops it, the last step is still stored, and the next call ends the rollout.
 
         :param env: The envs to step.
         :param callback: Called at each step.
@@ -704,7 +705,7 @@ class BaseDQN(DQN):
         return RolloutReturn(steps, episodes, rest.continue_training)
 
     def _collect_quickly(self, step_env: Any, train_freq: TrainFreq, log_interval: int | None) -> RolloutReturn:
-        """SB3's rollout without the upkeep of a callback's `locals`, or the calls that exist to be overridden."""
+        """A faster rollout for runs with no callback. It skips the callback's `locals`, and the `_SKIPPED` hooks."""
         if not self._cache.can_train((self._episode_num, self.num_timesteps // self.n_envs)):
             self._choose_learner()
         if not self._cache.compiled:  # The compiled learner leaves the mode alone.
@@ -867,7 +868,7 @@ class BaseDQN(DQN):
             watchdog.say("advice", advice)
 
     def dump_logs(self) -> None:
-        """Write the log, with the signs of whether the agent explores."""
+        """Write the log, including the statistics that show whether the agent is exploring."""
         logger, optimizer = self.logger, self.policy.optimizer
         if isinstance(optimizer, Sampler) and (ratio := optimizer.noise_to_drift()) >= 0:
             logger.record("train/noise_to_drift", ratio)
@@ -913,7 +914,7 @@ class BaseDQN(DQN):
         """Each chain's or head's Q-values, as (members, batch, actions). Their spread is the agent's uncertainty.
 
         :param observation: One observation, or a batch.
-        :param action_masks: The legal actions. Advantage learning measures each value from the best of them.
+        :param action_masks: The legal actions. With `advantage_learning`, the values depend on which are legal.
         """
         self._follow_edits()
         if (posterior := self._trainer.posterior) is not None and posterior.counts.states:
@@ -921,7 +922,10 @@ class BaseDQN(DQN):
         return self._network_values(observation, action_masks)
 
     def q_draws(self, observation: Any, n_draws: int = 100) -> np.ndarray:
-        """Draws of Q from the deep preset's posterior, as (draws, batch, actions). The agent is left as it is.
+        """Samples of Q from the deep preset's posterior, as (draws, batch, actions). The agent is not changed.
+
+        The differences between actions have nearly the exact posterior's spread. Q itself has too little spread if
+        the problem has cycles and `gamma` is near 1.
 
         :param observation: One observation, or a batch.
         :param n_draws: How many to make.
@@ -949,11 +953,12 @@ class BaseDQN(DQN):
     def q_values(self, observation: Any, action_masks: np.ndarray | None = None) -> np.ndarray:
         """The deployed policy's values, as (batch, actions), in the env's units. One observation is a batch of one.
 
-        They are the mean over members, or the deep preset's noise-free Q.
-        Factored heads give each dimension's choices side by side, each with the value of the best action that has it.
+        They are the mean over the chains or heads, or the deep preset's noise-free Q.
+        With factored heads, the last axis lists each dimension's choices in turn. A choice's value is that of the
+        best action that includes it.
 
         :param observation: One observation, or a batch.
-        :param action_masks: The legal actions. Advantage learning measures each value from the best of them.
+        :param action_masks: The legal actions. With `advantage_learning`, the values depend on which are legal.
         """
         self._follow_edits()
         return self._network_values(observation, action_masks).mean(0)
@@ -964,9 +969,9 @@ class BaseDQN(DQN):
         vec_normalize: VecNormalize | str | os.PathLike[str] | None = None,
         memory_size: int | None = None,
     ) -> None:
-        """Write one file that plays as `predict(deterministic=True)` does, and runs without sb3_lmc or SB3.
+        """Write one file that acts as `predict(deterministic=True)` does, and runs without sb3_lmc or SB3.
 
-        The file is checked against `predict` first. If anything fails, an earlier file at `path` stays whole.
+        The file is checked against `predict` first. If anything fails, an earlier file at `path` is kept.
 
         :param path: Ends in ".onnx" for ONNX, ".pt2" for `torch.export`, or ".pt" for TorchScript.
         :param vec_normalize: The `VecNormalize` of training, or the file that it saved, which is unpickled. By default
@@ -1018,7 +1023,7 @@ class BaseDQN(DQN):
     def save(
         self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
-        """Save the model with its parts' states. If that fails, an earlier file at `path` stays whole.
+        """Save the model with its parts' states. If that fails, an earlier file at `path` is kept.
 
         :param path: A path, which gets the suffix ".zip" if it has none, or an open file.
         :param exclude: Attributes to leave out.
@@ -1070,7 +1075,7 @@ class BaseDQN(DQN):
         return model
 
     def get_parameters(self) -> dict[str, dict]:
-        """As in SB3. A target network that is copied after every step is given as the online one, which it equals."""
+        """As in SB3. If targets come from the current weights, the online network is also returned as the target."""
         self._follow_edits()
         parameters = super().get_parameters()
         if self._trainer.has_no_target:
@@ -1102,7 +1107,7 @@ class BaseDQN(DQN):
         self._adopt_edits()
 
     def save_replay_buffer(self, path: PathOrFile) -> None:
-        """Save the replay buffer, with a checksum. If that fails, an earlier file at `path` stays whole.
+        """Save the replay buffer, with a checksum. If that fails, an earlier file at `path` is kept.
 
         :param path: A path or an open file.
         """
@@ -1123,7 +1128,7 @@ class BaseDQN(DQN):
         self._adopt_edits()
 
     def save_checkpoint(self, path: PathOrFile) -> None:
-        """Save the model, its replay and its env in one file. If that fails, an earlier file at `path` stays whole.
+        """Save the model, its replay and its env in one file. If that fails, an earlier file at `path` is kept.
 
         Called during `learn`, as by a callback or a signal handler, it writes when the next rollout begins or `learn`
         returns: until then the env may be a step ahead of the replay buffer.
@@ -1136,7 +1141,7 @@ class BaseDQN(DQN):
             self.write_checkpoint(path)
 
     def write_checkpoint(self, path: PathOrFile) -> None:
-        """`save_checkpoint` that never waits. During `learn`, call it only as a rollout begins or as training ends.
+        """Write a checkpoint at once. During `learn`, call this only as a rollout begins or as training ends.
 
         :param path: Gets the suffix ".ckpt" if it has none.
         """

@@ -31,8 +31,8 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
 class ExactCheckpointCallback(BaseCallback):
     """Writes `checkpoint_<timesteps>_steps.ckpt` now and then, and deletes all but the last few.
 
-    An old checkpoint is deleted only once the new one is whole. If one can't be written, training goes on with a
-    warning, unless it was the one to stop at.
+    An old checkpoint is deleted only once the new one is complete. If a write fails, training continues with a
+    warning. If the write was for `request(stop=True)`, `learn` raises an error instead.
 
     :param save_freq: Timesteps between checkpoints, over all envs together. With None, write only on `request`.
     :param save_path: A folder for this run alone.

@@ -53,7 +53,7 @@ def _statistics(env: VecEnv) -> list[dict[str, Any]]:
 
 
 def _gpu_generator(device: torch.device) -> torch.Generator | None:
-    """The global generator of the model's GPU. A resumed run may be on another than the one that it left."""
+    """The global generator of the model's GPU. A resumed run may be on a different GPU than before."""
     if device.type != "cuda" or not (generators := cuda_generators()):
         return None
     return generators[torch.cuda.current_device() if device.index is None else device.index]
@@ -74,16 +74,16 @@ def write(
     :param waiting: The transitions that `WithoutResetSteps` has not yet passed to the buffer, if the env needs that.
     :param torn: Whether an exception ended `learn`, so that the env may be a step ahead of the buffer.
     """
-    saved_env = uninterrupted(save_env)(env)  # saving an emulator plays it on and back
+    saved_env = uninterrupted(save_env)(env)  # saving an emulator steps it forward and then rewinds it
     if torn and saved_env["problem"] is None:
         saved_env["problem"] = "an exception ended `learn`, perhaps in the middle of a step"
     if saved_env["problem"] is not None:
         message = f"The episode in progress can't be saved ({saved_env['problem']}). Resuming will start a new one."
         warnings.warn(message, FreshEpisodeWarning, stacklevel=4)
-    around = {"env": saved_env, "normaliser": _statistics(env), "torch_generator": torch.get_rng_state().numpy()}
+    around: dict[str, Any] = {"env": saved_env, "normaliser": _statistics(env), "waiting": waiting}
+    around["torch_generator"] = torch.get_rng_state().numpy()
     if (generator := _gpu_generator(policy.device)) is not None:
         around["cuda_generator"] = generator.get_state().numpy()
-    around["waiting"] = waiting
     around["trainable"] = {name: weight.requires_grad for name, weight in policy.named_parameters()}
     with open_for_saving(path, SUFFIX) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("checkpoint.json", json.dumps({"format_version": CHECKPOINT_FORMAT} | header))
@@ -138,7 +138,7 @@ class Checkpoint:
         return buffer
 
     def restore(self, env: VecEnv, policy: BasePolicy) -> bool:
-        """Put back the env's state, what was frozen, and torch's generators. Return whether the episodes go on."""
+        """Restore the env, which weights are frozen, and torch's generators. Return whether the episodes continue."""
         around, goes_on = self._around, True
         for name, weight in policy.named_parameters():
             weight.requires_grad_(around.get("trainable", {}).get(name, weight.requires_grad))

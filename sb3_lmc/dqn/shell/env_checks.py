@@ -44,7 +44,7 @@ def check_spaces(env: Any) -> None:
 
 
 def check_normaliser(env: VecEnv, normaliser: VecNormalize | None, observations: Any) -> None:
-    """Replay normalises the raw observations again, which must give the `observations` of this reset."""
+    """Replay stores raw observations, and normalises them as it samples. Check that this gives `observations`."""
     if normaliser is None or normaliser is env or not normaliser.norm_obs:
         return
     again: Any = normaliser.normalize_obs(normaliser.get_original_obs())
@@ -66,7 +66,7 @@ def check_scaling(normaliser: VecNormalize | None, settings: CommonSettings, cou
         return
     if settings.input_code == "tiles" and normaliser.norm_obs:
         warnings.warn(
-            "Tiles need fixed observations within the space's bounds. `VecNormalize` keeps moving them, so old "
+            "Tile coding needs a state's observation to stay the same. `VecNormalize` keeps changing it, so old "
             "states look new and deep exploration fails. Use `VecNormalize(env, norm_obs=False)`.",
             stacklevel=2,
         )

@@ -1,4 +1,4 @@
-"""Turns observations into the env's actions by way of an actor: for a step of training, and for `predict`."""
+"""Calls the actor to turn observations into the env's actions, both in training and in `predict`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,8 +26,8 @@ class Player:
     """Owns the actor, and the action masks of the episodes in training.
 
     :param actor: Chooses among the numbered actions.
-    :param action_space: The env's.
-    :param numbering: That of its actions.
+    :param action_space: The env's action space.
+    :param numbering: Converts between the env's actions and their numbers.
     :ivar masks: Each env's legal actions now, or None if masks are not obeyed.
     :ivar step: The timestep that was last stored.
     """
@@ -88,7 +88,7 @@ class Player:
 
         :param starts: For each env, whether an episode begins.
         :param epsilon: The chance of a random action. None is for the warm-up, in which all are random.
-        :param predict: The agent's own, if a user has changed how it chooses. As in SB3, that then explores.
+        :param predict: The agent's `predict`, if a user has overridden how it chooses. As in SB3, it is then used.
         """
         masks = self.masks
         situation = self._situation(observations, learner, masks, 1.0 if epsilon is None else epsilon, True)

@@ -46,7 +46,7 @@ class WithoutResetSteps:
         return [list(map(tuple, queue)) for queue in self.queues]
 
     def end_episodes(self) -> None:
-        """The envs were reset. Mark the episodes in progress as truncated, so that no return runs into the next ones."""
+        """The envs were reset. Mark the episodes in progress as truncated, so that no return runs past the reset."""
         for queue in self.queues:
             if queue and not (last := queue[-1]).done:
                 queue[-1] = last._replace(done=True, info=last.info | {"TimeLimit.truncated": True})

@@ -18,7 +18,7 @@ _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, n
 
 
 def _copied(value: Any) -> Any:
-    """`copy.deepcopy`, which takes longer than a light env's step, with shortcuts for what infos mostly hold."""
+    """`copy.deepcopy`, with shortcuts for the usual contents of an info. A full one is slower than a simple env."""
     if type(value) is dict:
         if _IMMUTABLE.issuperset(map(type, value.values())):
             return value.copy()
@@ -50,7 +50,7 @@ def step_all(envs: Any, actions: np.ndarray) -> VecEnvStepReturn:
 
 
 class SingleEnv(DummyVecEnv):
-    """The VecEnv that we put around one env. It takes any number, and returns what a `DummyVecEnv` does, sooner."""
+    """The VecEnv that we put around one env. It takes any number, and is a faster form of `DummyVecEnv`."""
 
     def step_wait(self) -> VecEnvStepReturn:
         if None not in self.buf_obs:

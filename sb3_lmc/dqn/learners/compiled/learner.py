@@ -74,9 +74,9 @@ def _sparse(positions: np.ndarray, values: np.ndarray) -> Inputs:
 
 
 class CompiledLearner:
-    """Acts and trains in numba. `support.obstacle` says which policies it takes.
+    """Acts and trains in numba. `support.obstacle` says which policies it supports.
 
-    It follows edits in place. After any other change to the policy or its optimizer, make a new one.
+    It sees in-place edits of the weights. After any other change to the policy or its optimizer, make a new one.
 
     :param policy: Its networks' weights and its optimizer's state become views of flat arrays.
     """
@@ -204,7 +204,7 @@ class CompiledLearner:
         return self.network.scale.values(values)
 
     def best_actions(self, observations: Any) -> np.ndarray:
-        """For each observation, the action to which any member gives the largest value. It takes joint heads."""
+        """For each observation, the action to which any member gives the largest value. It needs joint heads."""
         if len(self.prior):
             return self.values(observations).max(1).argmax(1)
         inputs = self._inputs(observations)
@@ -271,7 +271,7 @@ class CompiledLearner:
         return totals.item(0) / terms, totals.item(1) / terms
 
     def _live_rows(self, group: dict[str, Any]) -> np.ndarray | None:
-        """The first weight's rows that may have a gradient or moments. Most of a sparse code is never active."""
+        """The first weight's rows that may have a gradient or moments. Most sparse inputs are always 0."""
         if group["weight_decay"]:
             self.live = None
         if self.live is not None and (versions := [one._version for one in self.first_tensors]) != self.live_versions:

@@ -45,7 +45,7 @@ class Inputs(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """Room for one pass over up to N inputs. A layer's entries are stored as (n, mlps * units), flat."""
+    """Preallocated arrays for one pass over up to N inputs. A layer's entries are stored as (n, mlps * units), flat."""
 
     capacity: int  # N
     stride: int  # N * the widest layer

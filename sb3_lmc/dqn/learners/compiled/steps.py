@@ -1,4 +1,4 @@
-"""From a pass's deltas to new weights: the gradient, its clipping, and the optimizer's step."""
+"""What follows the backward pass: computing the weights' gradient, clipping it, and the optimizer's step."""
 
 from typing import NamedTuple
 

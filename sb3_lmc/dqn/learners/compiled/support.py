@@ -1,4 +1,4 @@
-"""What the compiled learner can do. Whatever it would not see or can't do goes to torch."""
+"""Decides whether the compiled learner supports a model. Anything that it can't do, or would ignore, goes to torch."""
 
 import itertools
 from typing import Any

@@ -116,7 +116,7 @@ def _best_value(net: Layout, values: Floats, chooser: Floats, masks: Flags, row:
 
 @routine()
 def _value(net: Layout, values: Floats, chosen: Integers) -> np.float32:
-    """That of an action: the mean over its choices."""
+    """The value of an action, which is the mean of the values of its choices in each dimension."""
     total = ZERO
     for d in range(net.dimensions):
         total += values[chosen[d]]
