@@ -1,4 +1,4 @@
-"""Turns observations into the env's actions by way of an actor: for a step of training, and for `predict`."""
+"""Calls the actor to turn observations into the env's actions, both in training and in `predict`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,8 +26,8 @@ class Player:
     """Owns the actor, and the action masks of the episodes in training.
 
     :param actor: Chooses among the numbered actions.
-    :param action_space: The env's.
-    :param numbering: That of its actions.
+    :param action_space: The env's action space.
+    :param numbering: Converts between the env's actions and their numbers.
     :ivar masks: Each env's legal actions now, or None if masks are not obeyed.
     :ivar step: The timestep that was last stored.
     """
@@ -46,9 +46,14 @@ class Player:
         """Draw from these generators, or by the action space's `sample` if a user has replaced that."""
         self.generators, self.has_own_sampling = generators, bool(overridden(self.action_space, "sample"))
 
-    def begin_episodes(self, env: VecEnv) -> None:
-        """The envs have been reset."""
-        self.queues = WithoutResetSteps(env.num_envs) if getattr(env.unwrapped, "has_reset_steps", False) else None
+    def begin_episodes(self, env: VecEnv, buffer: Any) -> None:
+        """The envs have been reset. Transitions that still wait for `buffer` are kept, unless it has been emptied."""
+        if not getattr(env.unwrapped, "has_reset_steps", False):
+            self.queues = None
+        elif self.queues is not None and self.queues.buffer is buffer and buffer.size():
+            self.queues.end_episodes()
+        else:
+            self.queues = WithoutResetSteps(buffer, [[] for _ in range(env.num_envs)])
 
     def read_masks(self, env: VecEnv | None, obeys: bool) -> None:
         """Start or stop obeying the env's masks."""
@@ -83,7 +88,7 @@ class Player:
 
         :param starts: For each env, whether an episode begins.
         :param epsilon: The chance of a random action. None is for the warm-up, in which all are random.
-        :param predict: The agent's own, if a user has changed how it chooses. As in SB3, that then explores.
+        :param predict: The agent's `predict`, if a user has overridden how it chooses. As in SB3, it is then used.
         """
         masks = self.masks
         situation = self._situation(observations, learner, masks, 1.0 if epsilon is None else epsilon, True)
