@@ -42,6 +42,8 @@ nav:
       - tutorials/from-dqn.md
   - How to:
       - choosing-an-agent.md
+      - explore.md
+      - deep-exploration.md
       - control.md
       - vector-envs.md
       - masks.md
@@ -71,21 +73,26 @@ nav:
       - environments.md
   - Explanation:
       - langevin-dqn.md
-      - explore.md
-      - deep-exploration.md
+      - explorer.md
       - samplers.md
       - tabular.md
       - linear.md
       - certificates.md
       - proofs.md
+      - limits.md
+      - architecture.md
+      - glossary.md
+  - Results:
       - results.md
+      - results/explore.md
+      - results/control.md
       - results/deep.md
+      - results/defaults.md
+      - results/pixels.md
+      - results/n-chain.md
+      - results/speed.md
       - results/samplers.md
-      - speed.md
       - results/certificates.md
       - results/tabular.md
       - results/linear.md
       - results/reports.md
-      - limits.md
-      - architecture.md
-      - glossary.md

@@ -1,7 +1,7 @@
 """The DQN agents' speed beside SB3's and SBX's DQN, at equal settings and on one core: `make bench`.
 
 `python benchmarks/dqn_speed.py [first] [learn] [explore] [width] [continuous]` runs some of the parts.
-docs/speed.md explains them. `release PATH` and `pool PATH` compare this checkout with another, such as
+docs/results/speed.md explains them. `release PATH` and `pool PATH` compare this checkout with another, such as
 `git worktree add PATH 017f50d` makes.
 
 Times are the CPU time of all of a process's threads. SBX is installed at the first run, into a virtual environment of

@@ -189,7 +189,8 @@ class VectorAdapter(VecEnv):
         return [results[index] for index in self._get_indices(indices)]
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        return [False for _ in self._get_indices(indices)]
+        # `evaluate_policy` then takes our returns and lengths, which leave the reset steps out.
+        return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         return list(self.env.render())

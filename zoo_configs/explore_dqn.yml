@@ -1,7 +1,7 @@
 # ULMCDQN with the explore preset. For MinAtar, add `--gym-packages sb3_lmc.envs.minatar`.
 # docs/zoo.md explains the entries, and what their comments mean.
 
-# Tuned here: the preset alone, in 8 envs. docs/explore.md has the results.
+# Tuned here: the preset alone, in 8 envs. docs/results/explore.md has the results.
 default: &default
   policy: MlpPolicy
   preset: explore

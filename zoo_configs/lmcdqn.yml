@@ -7,7 +7,7 @@ default: &default
   n_timesteps: 100000
 
 # Tuned here: the paper's N-chain protocol, with the best of six settings in benchmarks/nchain_tune.py.
-# This one is outside the paper's grid. docs/results.md says why.
+# This one is outside the paper's grid. docs/results/n-chain.md says why.
 sb3_lmc/NChain-v0: &chain
   policy: MlpPolicy
   n_timesteps: 100000
@@ -59,7 +59,7 @@ Acrobot-v1:
   <<: *default
   n_timesteps: 100000
 
-# Untried: the presets alone. docs/control.md has the results for continuous actions.
+# Untried: the presets alone. docs/results/control.md has the results for continuous actions.
 MountainCar-v0: &rare
   <<: *default
   preset: explore

@@ -1,4 +1,4 @@
-# The explore preset alone, on the tasks of docs/explore.md. It was tuned on seeds from 100.
+# The explore preset alone, on the tasks of docs/results/explore.md. It was tuned on seeds from 100.
 # It needs the extras `minigrid`, `minatar` and `bsuite`.
 imports: [explore_envs]
 envs:

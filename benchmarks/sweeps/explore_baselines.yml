@@ -1,4 +1,4 @@
-# The explore preset beside its baselines, at equal budgets. See docs/explore.md.
+# The explore preset beside its baselines, at equal budgets. See docs/results/explore.md.
 imports: [explore_envs]
 envs:
   - &grid {id: MiniGrid-DoorKey-8x8-v0, wrappers: [minigrid.wrappers.ImgObsWrapper], timesteps: 1e5, solved_return: 0.9}

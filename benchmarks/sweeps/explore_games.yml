@@ -1,4 +1,4 @@
-# The explore preset on games, beside ε-greedy with the same network and updates. See docs/explore.md.
+# The explore preset on games, beside ε-greedy with the same network and updates. See docs/results/explore.md.
 imports: [explore_envs]
 envs:
   - {id: MinAtar/Freeway-v1}

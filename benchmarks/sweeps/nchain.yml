@@ -1,4 +1,4 @@
-# The N-chain figure of docs/results.md. Each agent's settings are its zoo entry's, which benchmarks/nchain_tune.py
+# The N-chain figure of docs/results/n-chain.md. Each agent's settings are its zoo entry's, which benchmarks/nchain_tune.py
 # chose on other seeds.
 #   sb3-lmc sweep benchmarks/sweeps/nchain.yml --out runs/nchain --jobs 2
 #   sb3-lmc report runs/nchain

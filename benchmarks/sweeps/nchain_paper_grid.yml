@@ -1,4 +1,4 @@
-# FG-ULMCDQN at one point of the paper's own grid, to set beside nchain.yml in docs/results.md.
+# FG-ULMCDQN at one point of the paper's own grid, to set beside nchain.yml in docs/results/n-chain.md.
 #   sb3-lmc sweep benchmarks/sweeps/nchain_paper_grid.yml --out runs/nchain_paper_grid --jobs 2
 #   sb3-lmc report runs/nchain_paper_grid
 envs:

@@ -1,4 +1,5 @@
-# The default preset on ordinary tasks, beside DQN. See docs/results.md. It needs `gymnasium[box2d]` and the `minatar` extra.
+# The default preset on ordinary tasks, beside DQN. See docs/results/defaults.md.
+# It needs `gymnasium[box2d]` and the `minatar` extra.
 # The preset was tuned on the first six tasks, with seeds from 100. The manual gives only some cells of the last four agents.
 imports: [ordinary_envs]
 envs:

@@ -25,7 +25,7 @@ from sb3_lmc.buffers.batches import CURRENT
 from sb3_lmc.buffers.columns import parts_of
 from sb3_lmc.common.checks import InputError, integer, require_extra
 from sb3_lmc.dqn.actors import Actor
-from sb3_lmc.dqn.explore.actor import ExplorerActor
+from sb3_lmc.dqn.explore.actor import MEMORY_SIZE, ExplorerActor
 from sb3_lmc.dqn.export_graph import DeployedPolicy, Preprocess, moments_of
 from sb3_lmc.dqn.export_memory import LoopBreaker
 from sb3_lmc.dqn.learners.cache import chooses_actions
@@ -33,7 +33,6 @@ from sb3_lmc.dqn.masks import checked_masks
 from sb3_lmc.dqn.survey import observations_at
 from sb3_lmc.persistence.files import atomic_write
 
-MEMORY_SIZE = 4096
 # The check plays _EPISODES made-up episodes as one batch, for _STEPS steps. Each cycles through _EACH observations.
 _EPISODES, _STEPS, _EACH = 32, 8, 4
 _TIE = 1e-5  # Another runtime may order two values differently if their relative difference is below this.

@@ -184,3 +184,9 @@ def test_an_envpool_pool():
         certify_value(lambda _: 0, VectorWrapper(envpool.make_gymnasium("CartPole-v1", num_envs=2)), (0, 12))
     with pytest.raises(InputError, match="batch_size"):
         as_vec_env(envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))
+
+
+def test_evaluate_policy_leaves_reset_steps_out_of_an_episodes_length():
+    envs = as_vec_env(counting("wrapped", AutoresetMode.NEXT_STEP, [3, 4]))
+    _, lengths = evaluate_policy(EpsilonDQN("MlpPolicy", envs), envs, 6, return_episode_rewards=True)
+    assert sorted(lengths) == [3, 3, 3, 4, 4, 4]

@@ -24,7 +24,7 @@ _WINDOW = 100
 _DEPLOYED_SHARE, _DEPLOYED_WINDOW = 0.08, 20
 _FEWEST_TO_COMPARE = 4
 _PAIRS = 2**20  # (context, action) pairs share this many counts. It is a power of two.
-_MOST_STATES = 2**16  # An endless episode of `predict` forgets its tries after this many different states.
+MEMORY_SIZE = 4096  # An episode forgets its tries after this many different states, in `predict` and in an export.
 
 
 def _with_epsilon(situation: Situation, actions: np.ndarray, repeats: list[int], epsilon: float) -> np.ndarray:
@@ -127,7 +127,7 @@ class ExplorerActor(Actor):
         sizes = situation.groups or (situation.n_actions,)
         rows = zip(memories, hashes(states).tolist(), numbering.outputs(actions).tolist(), repeats, strict=True)
         for row, (memory, key, bests, allowed) in enumerate(rows):
-            if len(tries := memory["tries"]) >= _MOST_STATES:
+            if len(tries := memory["tries"]) >= MEMORY_SIZE:
                 tries.clear()
             counts.append(tried := tries.setdefault(key, [0] * situation.n_actions))
             for dimension, best in enumerate(bests):
