@@ -4,6 +4,7 @@ It takes each coordinate as `readings.Reading` says. `DenseEncoder` keeps one in
 pass to and from `DQN`. `SparseEncoder` gives each level of a coordinate an input of its own.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -75,10 +76,10 @@ def as_table(readings: Readings) -> Tensor:
     """Readings as float32 rows of (coordinate, input, level or centre, scale or 0, two halves of the origin)."""
     rows = []
     for d, one in enumerate(readings):
-        origin = (float(np.float32(one.origin)), one.origin - float(np.float32(one.origin)))
+        origin = (coarse := float(np.float32(one.origin)), one.origin - coarse)
         rows += [(d, i, level, 0.0, *origin) for level, i in zip(one.levels, one.inputs, strict=True)]
         rows += [(d, one.amount, one.centre, one.scale, *origin)] * (one.amount != NO_INPUT)
-    return torch.tensor(rows, dtype=torch.float32).reshape(-1, 6)
+    return torch.from_numpy(np.array(rows, np.float32)).reshape(-1, 6)
 
 
 def from_table(table: Tensor, width: int) -> Readings:
@@ -110,10 +111,10 @@ class Encoder(nn.Module):
         self.spaces: dict[Any, Any] = parts_of(space)
         self.layout = Layout({name: (part.shape, part.dtype.name) for name, part in self.spaces.items()})
 
-    def _keep(self, name: str, values: Any, dtype: torch.dtype = torch.float32) -> None:
+    def _keep(self, name: str, values: Any) -> None:
         """Hold what `forward` needs on the module's device, outside the `state_dict`."""
         device = self._buffers["offsets"].device if self._buffers else None  # type: ignore[union-attr]
-        self.register_buffer(name, torch.tensor(np.asarray(values), dtype=dtype, device=device), persistent=False)
+        self.register_buffer(name, torch.tensor(np.asarray(values), dtype=torch.float32, device=device), persistent=False)
 
     def use(self, readings: Readings, is_measured: bool = True) -> None:
         """Read observations in this way from now on. The caller converts the weights."""
@@ -210,6 +211,26 @@ def _room(space: Any) -> int:
     return int(np.clip(spans, 1, max(_EACH, 1024 // count)).sum())
 
 
+@functools.lru_cache(1)  # An agent's four networks take each new set of readings in turn.
+def _lookups(readings: Readings) -> tuple[LevelTable, np.ndarray, tuple, dict[str, Tensor]]:
+    """What `SparseEncoder.encode` needs of these readings, and then the tensors that its `forward` needs."""
+    levels = LevelTable([np.array(one.levels) for one in readings], np.zeros(len(readings)))
+    level_inputs = np.array([i for one in readings for i in one.inputs or [NO_INPUT]], np.int32)
+    rows = [(d, one.amount, one.centre, one.scale) for d, one in enumerate(readings) if one.amount != NO_INPUT]
+    columns, active = np.reshape(rows, (-1, 4)).T, level_inputs != NO_INPUT
+    places, sizes = columns[:2].astype(np.int64, order="C"), columns[2:].astype(np.float32, order="C")
+    lower = np.append(-np.inf, np.where(levels.upper == np.inf, -np.inf, levels.upper)[:-1])
+    arrays = {
+        "lower": lower[active].astype(np.float32),
+        "upper": levels.upper[active],
+        "owners": np.append(levels.owners[active], places[0]),
+        "inputs": np.append(level_inputs[active], places[1]),
+        "amounts": sizes,
+    }
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()} | {"table": as_table(readings)}
+    return levels, level_inputs, (places[0], places[1], sizes[0], sizes[1], len(rows)), tensors
+
+
 class SparseEncoder(Encoder):
     """Gives each level of a coordinate an input, and each real number one. A constant has none until it moves.
 
@@ -238,21 +259,10 @@ class SparseEncoder(Encoder):
 
     def use(self, readings: Readings, is_measured: bool = True) -> None:
         super().use(readings, is_measured)
-        self.levels = LevelTable([np.array(one.levels) for one in readings], np.zeros(len(readings)))
-        self.level_inputs = np.array([i for one in readings for i in one.inputs or [NO_INPUT]], np.int32)
-        rows = [(d, one.amount, one.centre, one.scale) for d, one in enumerate(readings) if one.amount != NO_INPUT]
-        columns = np.reshape(rows, (-1, 4)).T
-        places, sizes = columns[:2].astype(np.int64, order="C"), columns[2:].astype(np.float32, order="C")
-        self.amount_arrays = (places[0], places[1], sizes[0], sizes[1], len(rows))
-        lower = np.append(-np.inf, np.where(self.levels.upper == np.inf, -np.inf, self.levels.upper)[:-1])
-        active = self.level_inputs != NO_INPUT
-        self._keep("lower", lower[active])
-        self._keep("upper", self.levels.upper[active])
-        self._keep("owners", np.append(self.levels.owners[active], columns[0]), torch.int64)
-        self._keep("inputs", np.append(self.level_inputs[active], columns[1]), torch.int64)
-        self._keep("amounts", columns[2:])
-        table = as_table(readings) if is_measured else torch.zeros(0, 6)
-        self.register_buffer("table", table.to(self.offsets.device))
+        self.levels, self.level_inputs, self.amount_arrays, tensors = _lookups(readings)
+        tensors = tensors if is_measured else tensors | {"table": torch.zeros(0, 6)}
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor.to(self.offsets.device, copy=True), persistent=name == "table")
 
     def updated(self, description: Description, is_state: np.ndarray) -> Readings:
         pairs = zip(self.readings, self.fixed, strict=True)

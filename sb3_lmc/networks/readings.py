@@ -76,8 +76,10 @@ def dense_readings(old: Readings, description: Description) -> Readings:
 
 def _with_levels(old: Reading, levels: np.ndarray, jittered: bool, free: list[int], spare: int) -> Reading | None:
     """`old` with these levels too, or None if fewer than `spare` of the `free` inputs would be left."""
-    known = dict(zip(old.levels, old.inputs, strict=True))
     values = (levels - old.origin).astype(np.float32).tolist()
+    if tuple(values) == old.levels:
+        return old
+    known = dict(zip(old.levels, old.inputs, strict=True))
     if jittered and known:  # One that is known stands for its whole cluster.
         nearest = np.abs(np.subtract.outer(list(known), values)).argmin(1).tolist()
         kept = dict(zip(nearest[::-1], reversed(known), strict=True))
@@ -108,10 +110,10 @@ def sparse_readings(
     waiting = sum(not reading.used() for reading in old)  # Each coordinate must be able to get one input.
     for d in sorted(np.flatnonzero(~fixed).tolist(), key=lambda d: counts[d] > FEW_LEVELS):
         reading, levels, low, high = old[d], description.levels[d], description.low[d], description.high[d]
-        if reading.used() and low == high:
+        if (is_used := bool(reading.used())) and low == high:
             continue  # It has learned from other data.
-        waiting -= not reading.used()
-        if not reading.used():
+        if not is_used:
+            waiting -= 1
             reading = reading._replace(
                 levels=tuple(_single(v + reading.origin - origins[d]) for v in reading.levels), origin=origins[d]
             )
@@ -121,6 +123,8 @@ def sparse_readings(
         # A range within one level may be a signal that has had rare outliers.
         is_narrow = description.jittered[d] and np.count_nonzero((low <= levels) & (levels <= high)) <= 1
         if leveled is not None and counts[d] <= FEW_LEVELS and not is_narrow:
+            if leveled is reading and is_used and reading.amount == NO_INPUT:
+                continue
             found[d] = leveled._replace(amount=NO_INPUT, centre=0.0, scale=1.0)
             waiting += not found[d].used()
             continue
