@@ -114,7 +114,9 @@ class Encoder(nn.Module):
     def _keep(self, name: str, values: Any) -> None:
         """Hold what `forward` needs on the module's device, outside the `state_dict`."""
         device = self._buffers["offsets"].device if self._buffers else None  # type: ignore[union-attr]
-        self.register_buffer(name, torch.tensor(np.asarray(values), dtype=torch.float32, device=device), persistent=False)
+        self.register_buffer(
+            name, torch.tensor(np.asarray(values), dtype=torch.float32, device=device), persistent=False
+        )
 
     def use(self, readings: Readings, is_measured: bool = True) -> None:
         """Read observations in this way from now on. The caller converts the weights."""
