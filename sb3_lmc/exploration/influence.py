@@ -64,7 +64,8 @@ def _turning(now: np.ndarray, then: np.ndarray, among: list[int]) -> list[int]:
 
 def _carried(now: np.ndarray, then: np.ndarray, found: np.ndarray, choices: list[np.ndarray]) -> list[int]:
     """The coordinates of rule 6, from observations that are snapped to their levels."""
-    changed, carried = now != then, []
+    changed = now != then
+    carried: list[int] = []
     causes = np.flatnonzero(found == UNMOVED)
     left = set(np.flatnonzero((found == STATE) & (changed.sum(0) >= _FEWEST_CARRIES)).tolist())
     while len(causes):

@@ -98,7 +98,8 @@ class StateKey:
             counted[layout.slices[name]] = False
         many = counted & (counts > FEW_LEVELS)
         exact = counted & (counts > 0) & (~many | (many.any() and recur(rows[:, many])))
-        images, cells = {}, {}
+        images = {}
+        cells: dict[Any, tuple] = {}
         for name in layout.images:
             own_steps, known = steps and (layout.part(steps[0], name), steps[1]), earlier.cells if earlier else {}
             found, images[name] = _read_image(layout.part(sample, name), own_steps, known.get(name))
