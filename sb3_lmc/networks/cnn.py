@@ -75,7 +75,7 @@ class MeanImages(nn.Module):
             self.register_buffer(f"mean_{number}", torch.full(named[key].shape or (), -1.0))
 
     def is_measured(self) -> bool:
-        return bool(next(self.buffers()).min() >= 0)
+        return next(self.buffers())[0, 0, 0].item() >= 0
 
     def measure(self, sample: Any) -> None:
         for key, mean in zip(self.image_keys, self.buffers(), strict=True):
