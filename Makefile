@@ -5,18 +5,17 @@ ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 INSTALL := $(BIN)/pip install -q --no-compile -c constraints-dev.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint examples docs bench
+.PHONY: run test pytest lint docs bench
 
 run: .venv/.run
 	$(BIN)/sb3-lmc demo
 
-# The manual's examples compile the kernels beside mypy and MkDocs, so that the two test workers don't each do it.
+# mypy and MkDocs run beside the tests, whose workers at first take turns to compile the kernels.
 test: .venv/.dev
-	$(MAKE) -j2 $(addprefix --,$(filter output-sync,$(.FEATURES))) examples lint docs
-	$(ONE_THREAD) $(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/test_docs.py
+	$(MAKE) -j2 $(addprefix --,$(filter output-sync,$(.FEATURES))) pytest lint docs
 
-examples: .venv/.dev
-	$(ONE_THREAD) $(BIN)/pytest -q tests/test_docs.py
+pytest: .venv/.dev
+	$(ONE_THREAD) $(BIN)/pytest -q -n 2 --dist worksteal
 
 docs: .venv/.dev
 	$(ONE_THREAD) $(BIN)/mkdocs build --strict

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from sb3_lmc.linear import CPS, ELEANOR, LMCLSVI, LSVIASE, LSVIPHE, LSVIUCB, OPTRLSVI
     from sb3_lmc.tabular import BPIUCBVI, BPIUCRL, RFUCRL, UCBVI, RFExpress, RFRLExplore
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BPIUCBVI",

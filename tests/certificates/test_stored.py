@@ -21,9 +21,11 @@ def holds(new, old):
     return all(key == "format_version" or holds(new[key], value) for key, value in old.items())
 
 
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
 @pytest.mark.parametrize("name", ["value", "lead", "gap", "log", "learned"])
-def test_nothing_is_lost(name):
-    assert holds(read_certificate(STORED / f"{name}.json"), json.loads((STORED / f"{name}.json").read_bytes()))
+def test_nothing_is_lost(name, release):
+    path = STORED.parent / release / f"{name}.json"
+    assert holds(read_certificate(path), json.loads(path.read_bytes()))
 
 
 def test_an_old_record_has_the_keys_of_a_new_one():

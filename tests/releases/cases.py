@@ -74,6 +74,15 @@ class Room(gym.Env):
         return self.observe(), -3.0, bool(self.place.min() == 2), self.steps == 16, {}
 
 
+class Grain(gym.ObservationWrapper):
+    def observation(self, image):
+        return image + self.np_random.integers(2, size=image.shape, dtype=np.uint8)
+
+
+def noisy_room():
+    return Grain(Room("image"))
+
+
 def cartpole(n_envs=1):
     return make_vec_env("CartPole-v1", n_envs, env_kwargs={"max_episode_steps": 17})
 
@@ -123,7 +132,16 @@ SECOND_RUNS = {
     "noise": (NoisyDQN, lake, {"resample": "episode", "normalize_rewards": True}),
     "her": (LMCDQN, bits, {"policy": "MultiInputPolicy", "replay_buffer_class": HerReplayBuffer}),
 }
-RUNS = {"0.1.1": FIRST_RUNS, "0.2.0": SECOND_RUNS}
+# Those that 0.3.0 stored.
+THIRD_RUNS = {
+    "ULMCDQN-default": SECOND_RUNS["ULMCDQN-default"],
+    "ULMCDQN-deep": (ULMCDQN, lake, {"preset": "deep", "net_arch": [], "n_chains": 3, "batch_size": None}),
+    "explore-memory": (ULMCDQN, lambda: make_vec_env(lambda: Room("dict"), 2), EXPLORE | {"memory": True}),
+    "explore-levels": (LMCDQN, lambda: gym.make("Pendulum-v1"), EXPLORE | {"action_bins": 5}),
+    "factored": (LMCDQN, lambda: gym.make_vec("Pendulum-v1", 2), {"action_heads": "factored"}),
+    "explore-images": (LMCDQN, noisy_room, EXPLORE | PIXELS | {"average_over": 0, "explore_share": 0}),
+}
+RUNS = {"0.1.1": FIRST_RUNS, "0.2.0": SECOND_RUNS, "0.3.0": THIRD_RUNS}
 # A callback stops each run in the middle of an episode.
 STOP, TOTAL = 70, 128
 OTHER_FAMILIES = [name for name in sb3_lmc.__all__ if name != "envs" and not name.endswith("DQN")]

@@ -33,9 +33,9 @@ def assert_as_recorded(actual, release, name, part=...):
     np.testing.assert_allclose(actual[part], expected(release)[name][part], atol=2e-4, rtol=2e-4)
 
 
-def learned_values(model, observations):
-    """Those releases gave Q with the wider gaps of advantage learning."""
-    with as_learned(model.q_net):
+def learned_values(model, observations, release):
+    """Before 0.3.0, Q was given with the wider gaps of advantage learning."""
+    with as_learned(*[model.q_net] * (release in ("0.1.1", "0.2.0"))):
         return model.member_q_values(observations)
 
 
@@ -53,7 +53,9 @@ def test_a_model_its_replay_and_its_checkpoint_open_and_train_on(release, run):
     model = agent.load(model_file(release, run), make_env())
     # Two probes are far outside the range that this model has seen, where today's encoder clips.
     inside = [0, 1, 3, 4, 6, 7] if run == "explore-reals" else slice(None)
-    assert_as_recorded(learned_values(model, cases.probes(model)), release, f"{run}/values", (slice(None), inside))
+    assert_as_recorded(
+        learned_values(model, cases.probes(model), release), release, f"{run}/values", (slice(None), inside)
+    )
     model.load_replay_buffer(ROOT / release / f"{run}.pkl", truncate_last_traj=False)
     buffer, updates = model.replay_buffer, model._n_updates
     observations = buffer.next_observations
@@ -61,7 +63,7 @@ def test_a_model_its_replay_and_its_checkpoint_open_and_train_on(release, run):
     np.testing.assert_array_equal(observations[: buffer.size()], expected(release)[f"{run}/observations"])
     np.testing.assert_array_equal(buffer.rewards[: buffer.size()], expected(release)[f"{run}/rewards"])
     if f"{run}/stored values" in expected(release):
-        assert_as_recorded(learned_values(model, cases.stored(model)), release, f"{run}/stored values")
+        assert_as_recorded(learned_values(model, cases.stored(model), release), release, f"{run}/stored values")
     assert model.learn(64, reset_num_timesteps=False)._n_updates > updates
 
     resumed = agent.load_checkpoint(ROOT / release / f"{run}.ckpt")

@@ -16,7 +16,9 @@ from tests.releases import record_runs
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize(("name", "runs"), [("0.1.1/sweep", 4), ("0.1.1/sweep_of_defaults", 6), ("0.2.0/sweep", 8)])
+@pytest.mark.parametrize(
+    ("name", "runs"), [("0.1.1/sweep", 4), ("0.1.1/sweep_of_defaults", 6), ("0.2.0/sweep", 8), ("0.3.0/sweep", 8)]
+)
 def test_a_stored_sweep_opens_in_a_report(name, runs):
     shutil.copytree(HERE / name, "out")
     found = [run for cell in load_results("out") for run in cell.runs]
@@ -37,7 +39,7 @@ def test_a_sweep_into_a_stored_folder_makes_its_runs_again_and_keeps_the_earlier
     assert [[run.score for run in cell.runs] for cell in load_results("out")] == before
 
 
-@pytest.mark.parametrize("release", ["0.1.1", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.1", "0.2.0", "0.3.0"])
 def test_a_stopped_run_resumes(release):
     shutil.copytree(HERE / release / "stopped_run", "run")
     # These logs run on past the checkpoint, to the end of the unbroken run.

@@ -233,8 +233,9 @@ class ExplorerActor(Actor):
         if with_memory - without <= max(2 * math.hypot(one, other), np.ptp(own + others) / 5):
             return None
         return (
-            f"In its latest episodes the policy earned {without:.3g}, and {with_memory:.3g} with the loop breaker's "
-            "memory. Train for longer, or deploy it with `memory=True`, which `load` takes too."
+            f"In its latest training episodes the policy earned {without:.3g}, and {with_memory:.3g} with the loop "
+            "breaker's memory. The final, averaged weights often do better, so evaluate them. If the gap remains, "
+            "train for longer, or deploy the model with `memory=True`, which `load` takes too."
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,0 +1,96 @@
+!!python/object/apply:collections.OrderedDict
+- - - algo
+    - lmcdqn
+  - - checkpoint_freq
+    - '40'
+  - - conf_file
+    - null
+  - - device
+    - auto
+  - - env
+    - CartPole-v1
+  - - env_kwargs
+    - null
+  - - eval_env_kwargs
+    - null
+  - - eval_episodes
+    - 1
+  - - eval_freq
+    - 30
+  - - gym_packages
+    - []
+  - - hyperparams
+    - buffer_size: 100
+      net_arch:
+      - 4
+      preset: paper
+  - - keep_checkpoints
+    - 2
+  - - log_folder
+    - logs
+  - - log_interval
+    - -1
+  - - max_total_trials
+    - null
+  - - n_eval_envs
+    - 1
+  - - n_evaluations
+    - null
+  - - n_jobs
+    - 1
+  - - n_startup_trials
+    - 10
+  - - n_timesteps
+    - 80
+  - - n_trials
+    - 500
+  - - no_optim_plots
+    - false
+  - - num_threads
+    - -1
+  - - optimization_log_path
+    - null
+  - - optimize_hyperparameters
+    - false
+  - - progress
+    - false
+  - - pruner
+    - median
+  - - resume
+    - null
+  - - sampler
+    - tpe
+  - - save_freq
+    - -1
+  - - save_replay_buffer
+    - false
+  - - seed
+    - 1
+  - - storage
+    - null
+  - - study_name
+    - null
+  - - tensorboard_log
+    - ''
+  - - track
+    - false
+  - - trained_agent
+    - ''
+  - - trial_id
+    - null
+  - - truncate_last_trajectory
+    - true
+  - - uuid
+    - false
+  - - vec_env
+    - dummy
+  - - verbose
+    - 1
+  - - wandb_entity
+    - null
+  - - wandb_group
+    - null
+  - - wandb_project_name
+    - sb3
+  - - wandb_tags
+    - []

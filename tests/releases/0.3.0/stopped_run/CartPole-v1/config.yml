@@ -1,0 +1,11 @@
+!!python/object/apply:collections.OrderedDict
+- - - buffer_size
+    - 100
+  - - n_timesteps
+    - 100000
+  - - net_arch
+    - - 4
+  - - policy
+    - MlpPolicy
+  - - preset
+    - paper
