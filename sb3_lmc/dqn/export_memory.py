@@ -19,6 +19,7 @@ class _Cells(nn.Module):
 
     rows: Tensor
     columns: Tensor
+    pixels: Tensor
     areas: Tensor
     starts: Tensor
     levels: Tensor
@@ -32,6 +33,7 @@ class _Cells(nn.Module):
         arrays = {
             "rows": rows.T.copy(),
             "columns": columns,
+            "pixels": np.ones(1) if cells.pixels is None else cells.pixels.astype(float),
             "areas": shape[0] // cells.grid[0] * np.outer(rows.sum(0), columns.sum(0)),
             "starts": np.arange(0, cells.levels.size, cells.levels.shape[1]),
             "levels": (cells.levels * cells.counted()[:, None]).ravel().astype(np.int64),
@@ -40,7 +42,8 @@ class _Cells(nn.Module):
             self.register_buffer(name, torch.tensor(array))
 
     def forward(self, images: Tensor) -> Tensor:
-        pixels = images.double().sum(1) if self.is_grey else images.double()
+        pixels = images.double() * self.pixels
+        pixels = pixels.sum(1) if self.is_grey else pixels
         return self.levels[(self.rows @ pixels @ self.columns / self.areas).long().flatten(1) + self.starts]
 
 

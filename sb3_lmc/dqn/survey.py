@@ -53,6 +53,18 @@ class Sample(NamedTuple):
     now: Any
     then: Any
     actions: np.ndarray
+    slots: np.ndarray | None = None
+
+    def times(self, buffer: Any) -> np.ndarray | None:
+        """Each one's step in its episode, or -1 where replay has lost that episode's start."""
+        if self.slots is None:
+            return None
+        rows, envs = np.divmod(self.slots, buffer.n_envs)
+        # Put the oldest row first. An episode starts after each end.
+        ends = np.roll(buffer.ends[: buffer.size()], -buffer.pos, 0)
+        starts = np.maximum.accumulate(np.roll(ends, 1, 0) * np.arange(len(ends))[:, None], 0)
+        rows = (rows - buffer.pos) % len(ends)
+        return np.where(buffer.full & (starts[rows, envs] == 0), -1, rows - starts[rows, envs])
 
 
 class Survey(BatchTransform):
@@ -108,7 +120,7 @@ class Survey(BatchTransform):
             return Sample(now, then, np.concatenate(batches.actions))
         slots, buffer = np.union1d(sample_slots(context.buffer), self.fresh[-_SAMPLE // 8 :]), context.buffer
         now, then = (batches.read(buffer.rows.take(3 * slots + which)) for which in (CURRENT, NEXT))
-        return Sample(now, then, buffer.actions_at(slots))
+        return Sample(now, then, buffer.actions_at(slots), slots)
 
     def transform(self, batches: Batches, context: Context) -> None:
         buffer, network = context.buffer, context.network
@@ -161,7 +173,11 @@ class Survey(BatchTransform):
         self._surprises = self._readings = None
         if is_due:
             self.strays, self.version = 0, self.version + 1
-            self.roles = roles(self.description, now, then, sample.actions, self.roles) if self.needs_roles else None
+            self.roles = (
+                roles(self.description, now, then, sample.actions, self.roles, sample.times(buffer))
+                if self.needs_roles
+                else None
+            )
 
     def _fit_encoders(self, batches: Batches, context: Context) -> None:
         leader, networks = context.network, [one for one in context.networks if isinstance(one, QNetwork)]

@@ -6,11 +6,12 @@ import numpy as np
 from scipy.ndimage import convolve1d
 
 from sb3_lmc.exploration.coordinates import Description
-from sb3_lmc.exploration.influence import MOVED, STATE, roles
+from sb3_lmc.exploration.influence import MOVED, STATE, roles, timed
 from sb3_lmc.jit.kernels import kernel
 
 _SHADES, _FINE_STEP, _COARSE_STEP = 256, 16, 32
 _FINE_CELLS, _SMALLEST_SIDE = 16, 4  # A mean of 4 by 4 pixels has a quarter of their noise.
+_PIXEL_NOISE = 16  # Two readings of one pixel may differ by this much.
 _COARSE_GRID = (8, 11)  # Go-Explore's (Ecoffet et al. 2021)
 # How much a cell's mean counts against a threshold that is up to 6 shades away from it.
 _NEARNESS = 0.1 ** np.abs(np.arange(-6, 6) + 0.5)
@@ -59,6 +60,19 @@ def _levels_between_clusters(means: np.ndarray, earlier: np.ndarray | None) -> n
     return (np.arange(_SHADES)[:, None] > thresholds[:, None]).sum(2, dtype=np.uint8)
 
 
+def untimed_pixels(images: np.ndarray, times: np.ndarray | None) -> np.ndarray | None:
+    """Which pixels don't just show the time, or None if none does. A cell may hold both a clock and a player."""
+    if times is None:
+        return None
+    clock = timed(images.reshape(len(images), -1).astype(np.int16), times, _PIXEL_NOISE).reshape(images.shape[1:])
+    # Where nothing else moves, as on a fixed track, the time is the state.
+    return ~clock if clock.any() and (np.ptp(images, axis=0)[~clock] > 2 * _PIXEL_NOISE).any() else None
+
+
+def _blanked(images: np.ndarray, pixels: np.ndarray | None) -> np.ndarray:
+    return images if pixels is None else images * pixels
+
+
 class ImageCells(NamedTuple):
     """Call it on a batch of channel-first images for their (images, *grid) levels."""
 
@@ -68,31 +82,34 @@ class ImageCells(NamedTuple):
     """(cells, 256): the level of each mean brightness."""
     roles: np.ndarray
     """Each cell's, as `influence.roles` finds them. A cell that is not part of the state has the level 0."""
+    pixels: np.ndarray | None = None
+    """Which pixels are read, if not all. The others count as black."""
 
     @classmethod
-    def coarse(cls) -> "ImageCells":
+    def coarse(cls, pixels: np.ndarray | None = None) -> "ImageCells":
         """8 by 11 cells of 8 grey levels."""
         cells = _COARSE_GRID[0] * _COARSE_GRID[1]
         levels = np.tile((np.arange(_SHADES) // _COARSE_STEP).astype(np.uint8), (cells, 1))
-        return cls((1, *_COARSE_GRID), levels, np.full(cells, STATE))
+        return cls((1, *_COARSE_GRID), levels, np.full(cells, STATE), pixels)
 
     @classmethod
-    def fine(cls, images: np.ndarray, earlier: "ImageCells | None" = None) -> "ImageCells":
+    def fine(cls, images: np.ndarray, earlier: "ImageCells | None", pixels: np.ndarray | None) -> "ImageCells":
         """About 16 cells along the shorter side, of 16 levels in each channel, fitted to these images."""
         side = max(-(-min(images.shape[2:]) // _FINE_CELLS), _SMALLEST_SIDE)
         grid = (images.shape[1], images.shape[2] // side, images.shape[3] // side)
-        means = cell_means(images, grid).reshape(len(images), -1)
+        means = cell_means(_blanked(images, pixels), grid).reshape(len(images), -1)
         levels = _levels_between_clusters(means, earlier.levels if earlier and earlier.grid == grid else None)
-        return cls(grid, levels, np.full(len(levels), STATE))
+        return cls(grid, levels, np.full(len(levels), STATE), pixels)
 
-    def with_roles(self, now: Any, then: Any, actions: np.ndarray, earlier: "ImageCells | None") -> "ImageCells":
+    def with_roles(
+        self, now: Any, then: Any, actions: np.ndarray, times: np.ndarray | None, earlier: "ImageCells | None"
+    ) -> "ImageCells":
         """These cells, less those that change whatever the agent does. If no other cell varies, all stay."""
         before, after = (self(images).reshape(len(images), -1).astype(float) for images in (now, then))
         levels = tuple(map(np.unique, np.concatenate([before, after]).T))
         described = Description(levels, np.zeros(len(levels), bool), after.min(0), after.max(0))
-        found = roles(
-            described, before, after, actions, earlier.roles if earlier and earlier.grid == self.grid else None
-        )
+        known = earlier.roles if earlier and earlier.grid == self.grid else None
+        found = roles(described, before, after, actions, known, times)
         return self._replace(roles=found) if (described.counts()[found <= MOVED] > 1).any() else self
 
     def counted(self) -> np.ndarray:
@@ -100,6 +117,6 @@ class ImageCells(NamedTuple):
         return self.roles <= MOVED
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        means = cell_means(images, self.grid).reshape(len(images), len(self.levels))
+        means = cell_means(_blanked(images, self.pixels), self.grid).reshape(len(images), len(self.levels))
         levels = self.levels.take(means + _SHADES * np.arange(len(self.levels))) * self.counted()
         return levels.reshape(len(images), *self.grid)

@@ -8,6 +8,8 @@
 5. Nor is a pair that turns by itself, as a clock's sine and cosine do. To rule 2 it might seem moved.
 6. Nor, despite rule 1, is one that changes only at one particular step of a coordinate that is left out, whatever the
    action. The higher digits of a counter do.
+7. Nor, despite all of these, is one that has the same value at the same step of every episode. That is a clock in any
+   encoding, such as one-hot, or digits that are drawn on a screen.
 
 Dependence is a χ² test at p < 1e-6, made within each of the coordinate's own values. So it also holds for actions that
 are not random: a policy may react to a die, but the next throw doesn't depend on the action.
@@ -24,6 +26,7 @@ _OFTEN, _BINS, _SIGNIFICANCE, _ONE_WAY_SHARE = 0.1, 6, 1e-6, 0.95
 _MOST_CAUSES = 24  # that rule 3 tries in one pass
 _FEWEST_STEPS = 500  # With fewer, the tests would miss too much, and all coordinates count as state.
 _MOST_PAIRED, _FEWEST_CARRIES = 512, 4
+_FEWEST_AGREEMENTS, _MOST_DISAGREEMENT = 16, 0.02  # Noise may now and then give a clock the wrong level.
 
 
 def _binned(values: np.ndarray, most: int) -> np.ndarray:
@@ -81,12 +84,34 @@ def _carried(now: np.ndarray, then: np.ndarray, found: np.ndarray, choices: list
     return carried
 
 
+def timed(values: np.ndarray, times: np.ndarray, tolerance: int = 0) -> np.ndarray:
+    """Whether rule 7 holds for each column of `values`. It compares pairs of rows that have the same time.
+
+    :param times: Each row's step in its episode, or -1 where that is not known.
+    :param tolerance: The largest difference that may be noise.
+    """
+    order = np.argsort(times, kind="stable")
+    pairs = np.flatnonzero((np.diff(times[order]) == 0) & (times[order[1:]] >= 0))
+    one, other = values[order[pairs]], values[order[pairs + 1]]
+    agree = np.abs(one - other) <= tolerance
+    # A door that is nearly always shut agrees too, so only agreement on an unusual value is evidence.
+    usual = np.quantile(values[:: len(values) // 128 + 1], 0.5, 0, method="lower")
+    evidence = (agree & (np.abs(one - usual) > 2 * tolerance)).sum(0)
+    return (evidence >= _FEWEST_AGREEMENTS) & ((~agree).sum(0) <= _MOST_DISAGREEMENT * evidence)
+
+
 def roles(
-    description: Description, now: np.ndarray, then: np.ndarray, actions: np.ndarray, earlier: np.ndarray | None = None
+    description: Description,
+    now: np.ndarray,
+    then: np.ndarray,
+    actions: np.ndarray,
+    earlier: np.ndarray | None = None,
+    times: np.ndarray | None = None,
 ) -> np.ndarray:
     """Each coordinate's role, from (transitions, D) observations before and after these actions.
 
     :param earlier: The roles that earlier data gave. A coordinate that the agent has been seen to move stays so.
+    :param times: Each transition's, as `timed` takes them.
     """
     found = np.full(now.shape[1], STATE)
     if len(now) < _FEWEST_STEPS:
@@ -105,9 +130,10 @@ def roles(
             )
             one_way |= {d} if max(np.sum(change > 0), np.sum(change < 0)) >= _ONE_WAY_SHARE * moves else set()
             white |= {d} if np.var(change) > 1.5 * np.var(before) else set()
-    for d in _turning(now, then, sorted(values.keys() - white)[:_MOST_PAIRED]):
+    clocks = [] if times is None else np.flatnonzero(timed(snapped[1], times)).tolist()
+    for d in _turning(now, then, sorted(values.keys() - white)[:_MOST_PAIRED]) + clocks:
         found[d] = UNMOVED
-        del values[d]
+        values.pop(d, None)
     moved = {d for d in values if earlier is not None and earlier[d] in (MOVED, ONE_WAY)}
     choices = [_binned(column, FEW_LEVELS) for column in actions.reshape(len(actions), -1).T]
     moved |= {d for d in values.keys() - moved if any(_depends(changes[d], one, strata[d]) for one in choices)}

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3_lmc.exploration.coordinates import FEW_LEVELS, Description
-from sb3_lmc.exploration.image_cells import ImageCells
+from sb3_lmc.exploration.image_cells import ImageCells, untimed_pixels
 from sb3_lmc.exploration.influence import ONE_WAY, UNMOVED
 from sb3_lmc.exploration.levels import LevelTable
 from sb3_lmc.exploration.observations import Layout, hashes, recur
@@ -17,17 +17,20 @@ _IMAGE_WEIGHT = 100  # An image counts as this many coordinates.
 def _read_image(then: np.ndarray, steps: Any, earlier: ImageCells | None) -> tuple[ImageCells | None, bool]:
     """The finest form in which these images recur, with None for their own bytes, and whether there is such a form.
 
-    :param steps: The images before them and the actions between, or None.
+    :param steps: The images before them, the actions between and their times, or None.
     """
     # A large grid of categories has the form of an image, but would shrink to a single shade.
-    if then.max() < FEW_LEVELS or recur(then):
+    if then.max() < FEW_LEVELS:
         return None, True
 
     def of_the_state(cells: ImageCells) -> ImageCells:
-        return cells if steps is None else cells.with_roles(steps[0], then, steps[1], earlier)
+        return cells if steps is None else cells.with_roles(steps[0], then, steps[1], steps[2], earlier)
 
-    fine = of_the_state(ImageCells.fine(then, earlier))
-    return (fine, True) if recur(fine(then)) else (of_the_state(ImageCells.coarse()), False)
+    pixels = untimed_pixels(then, steps and steps[2])
+    fine = of_the_state(ImageCells.fine(then, earlier, pixels))
+    if pixels is None and fine.counted().all() and recur(then):
+        return None, True
+    return (fine, True) if recur(fine(then)) else (of_the_state(ImageCells.coarse(pixels)), False)
 
 
 class StateKey:
@@ -80,13 +83,13 @@ class StateKey:
         description: Description,
         counted: np.ndarray,
         sample: Any,
-        steps: tuple[Any, np.ndarray] | None = None,
+        steps: tuple[Any, np.ndarray, np.ndarray | None] | None = None,
         earlier: "StateKey | None" = None,
     ) -> "StateKey":
         """The key that counts these coordinates, and any images. A `sample` of observations shows what recurs.
 
-        :param steps: The observations before the sample's, and the actions between. They show which parts of an image
-            to leave out.
+        :param steps: The observations before the sample's, the actions between, and each one's step in its episode if
+            that is known. They show which parts of an image to leave out.
         :param earlier: The key so far. What it has found of an image is kept where the sample agrees.
         """
         counted, counts, rows = (
@@ -101,7 +104,7 @@ class StateKey:
         images = {}
         cells: dict[Any, tuple] = {}
         for name in layout.images:
-            own_steps, known = steps and (layout.part(steps[0], name), steps[1]), earlier.cells if earlier else {}
+            own_steps, known = steps and (layout.part(steps[0], name), *steps[1:]), earlier.cells if earlier else {}
             found, images[name] = _read_image(layout.part(sample, name), own_steps, known.get(name))
             cells |= {name: tuple(found)} if found else {}
         key = cls(layout.forms, layout.with_images, description.state_dict(), counted, exact, images, cells=cells)
@@ -124,6 +127,7 @@ class StateKey:
         """Keys with equal signatures give the same hash to the same state."""
         arrays = (self.exact, self.jittered, self.reals, self.origin, np.array(self.is_whole))
         of_images = [cells.levels * cells.counted()[:, None] for cells in self.cells.values()]
+        of_images += [cells.pixels for cells in self.cells.values() if cells.pixels is not None]
         return (*(array.tobytes() for array in (*arrays, *of_images)), *self.images.items())
 
     def _levels(self, rows: np.ndarray) -> np.ndarray:
@@ -167,5 +171,7 @@ class StateKey:
                 left_out = np.count_nonzero(~cells.counted().reshape(cells.grid).all(0))
                 how = f"shrunk to {cells.grid[1]} by {cells.grid[2]} cells"
                 how += f", less {left_out} that its actions don't change" * bool(left_out)
+                if cells.pixels is not None:
+                    how += f", without {np.count_nonzero(~cells.pixels.all(0))} pixels that only show the time"
             found.append(f"counts {'the image' if name is None else repr(name)} {how}")
         return f"The explorer {'; '.join(found)}."

@@ -175,8 +175,8 @@ def test_a_full_memory_starts_again(remembering):
     assert used == [(count, count) for count in (1, 2, 3, 4, 5, 6, 7, 8, 1, 2)]
 
 
-@pytest.mark.parametrize("recurs", [True, False])
-def test_the_hash_joins_exactly_the_observations_that_the_state_key_joins(recurs):
+@pytest.mark.parametrize(("recurs", "blanked"), [(True, 0), (False, 0), (False, 2)])
+def test_the_hash_joins_exactly_the_observations_that_the_state_key_joins(recurs, blanked):
     rng = np.random.default_rng(0)
 
     def batch(count):
@@ -191,6 +191,9 @@ def test_the_hash_joins_exactly_the_observations_that_the_state_key_joins(recurs
     key = StateKey.of(layout, Description.of(layout.rows(now), layout.rows(then)), np.arange(5) < 4, then)
     assert key.jittered.any() and len(key.reals) and key.origin.any() and key.images == {"image": recurs}
     fresh = batch(600)
+    if blanked:
+        key.cells["image"] = key.cells["image"]._replace(pixels=np.tile(np.arange(23) >= blanked, (2, 17, 1)))
+        fresh["image"][..., :blanked] = rng.integers(256, size=(600, 2, 17, blanked))
     theirs = hashes(key.coarse(fresh)).tolist()
     ours = StateHash(key)({name: torch.tensor(part) for name, part in fresh.items()}).tolist()
     assert 100 < len(set(theirs)) == len(set(ours)) == len(set(zip(ours, theirs, strict=True))) < 400

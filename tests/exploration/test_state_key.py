@@ -35,7 +35,9 @@ def walk(seed):
 def key_of(parts, actions):
     rows, goes_on = (layout := Layout.of(parts)).rows(parts), np.arange(STEPS) % 50 < 49
     now, then = rows[:-1][goes_on], rows[1:][goes_on]
-    found = roles(description := Description.of(now, then), now, then, actions[goes_on], None)
+    found = roles(
+        description := Description.of(now, then), now, then, actions[goes_on], None, np.arange(STEPS)[goes_on] % 50
+    )
     return StateKey.of(layout, description, state_coordinates(description, found), parts), found
 
 
@@ -98,6 +100,15 @@ def test_a_counters_higher_digits_are_left_out_and_a_rare_switch_is_not():
     assert key_of(parts, actions)[0].counted.tolist() == [True, False, False, False, True]
 
 
+def test_a_clock_is_left_out_in_any_encoding_and_a_door_that_opens_late_is_not():
+    parts, actions = walk(0)
+    times, cells = np.arange(STEPS + 1)[:, None] % 50, parts["cell"]
+    opens_at = np.random.default_rng(0).integers(45, 50, STEPS // 50 + 1).repeat(50)[: STEPS + 1, None]
+    parts = {"cell": cells, "door": times >= opens_at, "hot": times // 10 == range(5), "sine": np.sin(times / 4)}
+    key = key_of({name: np.float64(part) for name, part in parts.items()}, actions)[0]
+    assert key.counted.tolist() == [True, True] + [False] * 6
+
+
 def test_a_cells_mean_is_that_of_its_pixels():
     images = np.random.default_rng(0).integers(256, size=(3, 2, 16, 18), dtype=np.uint8)
     assert np.array_equal(cell_means(images, (2, 4, 3)), images.reshape(3, 2, 4, 4, 3, 6).sum((3, 5)) // 24)
@@ -116,8 +127,24 @@ def test_noisy_pictures_are_one_state_if_and_only_if_they_show_the_same_cell(see
     screens = np.uint8(screens + rng.integers(-3, 4, screens.shape))
     layout, nothing = Layout.of(screens, with_images=False), np.zeros((STEPS, 0))
     arguments = (layout, Description.of(nothing, nothing), np.zeros(0, bool))
-    key = StateKey.of(*arguments, screens[1:1501], (screens[:1500], actions[:1500]))
+    key = StateKey.of(*arguments, screens[1:1501], (screens[:1500], actions[:1500], None))
     states = hashes(StateKey(**key.state_dict()).coarse(screens))
     commonest = [np.unique(states[cells == cell], return_counts=True)[1].max() for cell in range(7)]
     assert sum(commonest) >= 0.99 * len(states) and len(set(zip(cells, states, strict=True))) == len(set(states))
     assert key.categorical == 1 and ("its actions don't change" in key.summary(None)) == has_counter
+
+
+@pytest.mark.parametrize("noise", [0, 3])
+def test_a_timer_is_left_out_though_it_shares_a_cell_with_the_player(noise):
+    parts, actions = walk(0)
+    cells, rng, times = parts["cell"][:, 0].astype(int), np.random.default_rng(0), np.arange(STEPS + 1) % 50
+    screens = np.full((STEPS + 1, 1, 20, 36), 40)
+    screens[:, 0, 8:14] += 150 * (np.arange(36) // 5 == cells[:, None, None])
+    screens[:, 0, 14:19, 2:9] += 200 * rng.integers(2, size=(50, 5, 7))[times]
+    screens = np.uint8(screens + rng.integers(-noise, noise + 1, screens.shape))
+    layout, nothing = Layout.of(screens, with_images=False), np.zeros((STEPS, 0))
+    arguments = (layout, Description.of(nothing, nothing), np.zeros(0, bool))
+    key = StateKey.of(*arguments, screens[1:], (screens[:-1], actions, times[:-1]))
+    states = hashes(StateKey(**key.state_dict()).coarse(screens))
+    assert len(set(zip(cells, states, strict=True))) == len(set(states)) == 7
+    assert "without 35 pixels" in key.summary(None)

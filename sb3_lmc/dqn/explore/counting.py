@@ -28,7 +28,7 @@ class Counter:
     """The counts, the episodic bonuses, and the key that says which observations are the same state to them.
 
     :param survey: Describes the observations.
-    :param verbose: Whether to print once what is counted.
+    :param verbose: Whether to print what is counted, at first and whenever that changes.
     :ivar categorical: The key's, or 0 before there is one.
     :ivar unrepeated: From 0 where states often recur to 1 where a sample has fewer than two of each.
     :ivar tabular: How far the state is an index, in any form: the rest of the key's `exactness`.
@@ -38,7 +38,7 @@ class Counter:
 
     def __init__(self, settings: ExploreSettings, numbering: ActionNumbers, seed: int, verbose: bool = False) -> None:
         self.settings, self.numbering, self.seed, self.verbose = settings, numbering, seed, verbose
-        self.first_reward_step = -1
+        self.first_reward_step, self.said = -1, ""
         self._start()
 
     def _start(self) -> None:
@@ -139,15 +139,16 @@ class Counter:
             layout = Layout.of(then, with_images=False)
             description, counted = Description.of(layout.rows(now), layout.rows(then)), np.ones(layout.width, bool)
         assert description is not None
-        steps = (now, sample.actions) if self.settings.state_key is None else None
+        steps = (now, sample.actions, sample.times(buffer)) if self.settings.state_key is None else None
         self.key = key = StateKey.of(layout, description, counted, then, steps, earlier)
         self.categorical, self.tabular = key.categorical, key.exactness - key.categorical
         self.unrepeated = min(2 * len(np.unique(digests := hashes(key.coarse(then)))) / len(digests), 1) ** 4
         if self.verbose and survey.total >= 500:
             summary = key.summary(survey.roles if self.settings.state_key is None else None)
             is_own = callable(self.settings.state_key)
-            print(summary.replace("the observation", "what `state_key` gives") if is_own else summary)
-            self.verbose = False
+            if summary != self.said:
+                print(summary.replace("the observation", "what `state_key` gives") if is_own else summary)
+            self.said = summary
         is_new = earlier is None or earlier.signature() != key.signature()
         if is_new:
             self.pairs = {}
