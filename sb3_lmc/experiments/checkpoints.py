@@ -47,9 +47,7 @@ class RunCheckpoint:
         if not self._is_due(model.num_timesteps):
             return
         seconds = self.earlier_seconds + time.process_time() - self._started
-        # The sweep's own schedule refers to its callback, and is set again on resuming.
         attributes = vars(model)
-        left_out = {name: attributes.pop(name) for name in ["_update_current_progress_remaining"] if name in attributes}
         attributes["run_state"] = pickle.dumps((state(), seconds))
         attributes["run_footprint"] = json.dumps(self._footprint())
         try:
@@ -58,7 +56,6 @@ class RunCheckpoint:
             warnings.warn(f"Could not write {self._path}: {error}. The run goes on.", stacklevel=2)
         finally:
             del attributes["run_state"], attributes["run_footprint"]
-            attributes.update(left_out)
         self._steps, self._time = model.num_timesteps, time.monotonic()
 
     def read(self, model: Any, device: str) -> tuple[Any, Record]:

@@ -163,6 +163,9 @@ def _learn(model: Any, settings: Record, recorder: _Recorder, callbacks: list[Ba
 
         # Schedules, such as ε's, run over the budget of episodes.
         model._update_current_progress_remaining = follow_episodes
+        # A callback or a checkpoint may save the model, and these two belong to this process alone.
+        unsaved = [*model._excluded_save_params(), "_update_current_progress_remaining", "_excluded_save_params"]
+        model._excluded_save_params = lambda: list(unsaved)
     with contextlib.suppress(_Stopped):
         callback = [recorder, *callbacks] if callbacks else recorder
         resumed = {"reset_num_timesteps": False} if model.num_timesteps else {}

@@ -5,7 +5,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.envs.toy_text import FrozenLakeEnv
+from stable_baselines3 import DQN
 
+from sb3_lmc import LMCDQN
 from sb3_lmc.experiments import evaluation, load_results, sweep
 from sb3_lmc.mdp import FiniteMDP
 from sb3_lmc.zoo.algorithms import OURS
@@ -76,6 +78,14 @@ def test_evaluation_passes_action_masks(monkeypatch):
     agents = {"ours": {"algo": "ulmcdqn"}, "contrib": {"algo": "ppo_mask"}}
     contents = {"imports": "zoo_envs", "envs": "Fussy-v0", "agents": agents, "seeds": 1, "episodes": 3}
     assert sweep(contents, "out").ran == 2
+
+
+@pytest.mark.parametrize(("algo", "agent"), [("dqn", DQN), ("lmcdqn", LMCDQN)])
+def test_a_callback_saves_a_model_whose_budget_is_in_episodes(algo, agent):
+    saver = {"stable_baselines3.common.callbacks.CheckpointCallback": {"save_freq": 8, "save_path": "saved"}}
+    agents = {"A": {"algo": algo, "params": {"callback": [saver]}}}
+    assert not sweep({"envs": "CartPole-v1", "agents": agents, "seeds": 1, "episodes": 2}, "out").failed
+    assert agent.load("saved/rl_model_8_steps", gym.make("CartPole-v1")).learn(16)._current_progress_remaining <= 0
 
 
 class DoubledLake(FrozenLakeEnv):
