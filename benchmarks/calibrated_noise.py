@@ -26,7 +26,8 @@ def score(env_id, preset, steps, seed, inverse_temperature):
     """Of the preset as it is, if `inverse_temperature` is None."""
     options = {"inverse_temperature": inverse_temperature, "precondition_noise": True, "eps": 1e-3}
     sampler = {"optimizer_class": AdamLMC, "optimizer_kwargs": options} if inverse_temperature else {}
-    model = ULMCDQN("MlpPolicy", make_env(env_id), preset=preset, seed=seed, policy_kwargs=sampler)
+    newest = {"average_over": 0} if preset == "default" else {}  # A mean of the weights would hide the noise.
+    model = ULMCDQN("MlpPolicy", make_env(env_id), preset=preset, seed=seed, policy_kwargs=sampler, **newest)
 
     def follow_the_data(*_):
         model.policy.optimizer.param_groups[0]["data_size"] = max(model.num_timesteps, 1)

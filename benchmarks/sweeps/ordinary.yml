@@ -31,6 +31,7 @@ agents:
   DQN, defaults: {algo: epsilon_dqn, params: {preset: default}}
   DQN, tuned: {algo: epsilon_dqn}
   Random play: {algo: "ordinary_envs:RandomPlay", train: false}
+  ULMCDQN, no averaging: {algo: ulmcdqn, params: {preset: default, average_over: 0}}
   ULMCDQN, no noise: {algo: ulmcdqn, params: {preset: default, inverse_temperature: 1e30}}
   ULMCDQN, no epsilon: {algo: ulmcdqn, params: {preset: default, exploration_initial_eps: 0, exploration_final_eps: 0}}
 seeds: 5

@@ -103,6 +103,7 @@ def sb3_defaults(task: Task) -> Values:
         "double_q": False,
         "dueling": False,
         "loss": "huber",
+        "average_over": 0,
     }
 
 
@@ -173,12 +174,13 @@ def langevin_default(task: Task) -> Values:
         "exploration_final_eps": 0.05,
         "exploration_steps": 5000,
         "max_grad_norm": 10.0,
+        "average_over": 500,  # The greedy policy of the newest weights swings from one update to the next.
     }
     changes |= (_control(task) if task.is_control() else {}) | (FACTORED if task.is_factored() else {})
     if task.extractor != "none":
         changes |= behind_an_extractor(task)
     if task.extractor == "cnn" and not task.is_factored():  # Its few updates must carry a reward further.
-        changes |= {"n_steps": 10, "average_over": 500}
+        changes |= {"n_steps": 10}
     return replaced(without_epsilon(task), changes)
 
 
@@ -210,7 +212,6 @@ def _control(task: Task) -> Values:
         "dueling": True,
         "layer_norm": True,
         "advantage_learning": 0.5,
-        "average_over": 500,
         "exploration_final_eps": 0.1,
     }
 
