@@ -1,6 +1,6 @@
 # The default preset on ordinary tasks, beside DQN. See docs/results/defaults.md.
 # It needs `gymnasium[box2d]` and the `minatar` extra.
-# The preset was tuned on the first six tasks, with seeds from 100. The manual gives only some cells of the last four agents.
+# The preset was tuned on the first six tasks, with seeds from 100. The manual gives only some of the agents.
 imports: [ordinary_envs]
 envs:
   - {id: CartPole-v1, timesteps: 5e4}
