@@ -11,6 +11,7 @@ import yaml
 
 import sb3_lmc
 from sb3_lmc.experiments.spec import read_sweep
+from sb3_lmc.zoo import hooks
 from scripts.reference import help_of
 from scripts.run_manual import PAGES, ROOT, blocks, prose, run_page
 
@@ -38,6 +39,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
         for file in tmp_path.glob("*.yml"):
             read_sweep(file)
     finally:
+        while hooks._users:  # A page has called `zoo.register()`.
+            hooks.uninstall()
         for module in (file.stem for file in tmp_path.glob("*.py")):
             sys.modules.pop(module, None)
         for env_id in set(gym.registry) - known:
