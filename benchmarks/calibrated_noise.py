@@ -42,4 +42,4 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for task in TASKS:
         for beta in (None, math.inf, 1e4, 1e2, 1):
-            print(*task, beta, [score(*task, seed, beta) for seed in (100, 101, 102)], flush=True)
+            print(*task, beta, [score(*task, seed, beta) for seed in (0, 1)], flush=True)
