@@ -7,8 +7,8 @@ import torch
 
 from sb3_lmc.buffers.batches import Batches
 from sb3_lmc.dqn.parts import Context, UpdateHook
+from sb3_lmc.networks.any_network import trainable
 from sb3_lmc.networks.edits import checksums
-from sb3_lmc.networks.q_network import trainable
 from sb3_lmc.persistence.interrupts import uninterrupted
 
 Weights = dict[str, np.ndarray]

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from sb3_lmc.common.checks import InputError, number
 from sb3_lmc.dqn.configuration import Configuration, Values, fields_of
 from sb3_lmc.dqn.settings import MomentumSettings, SamplerSettings
-from sb3_lmc.networks.q_network import trainable
+from sb3_lmc.networks.any_network import trainable
 from sb3_lmc.networks.stored_weights import current_weights
 from sb3_lmc.optim import Sampler
 from sb3_lmc.optim.base import LATER_OPTIONS

@@ -15,8 +15,9 @@ from sb3_lmc.buffers.actions import ActionNumbers
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.masks import checked_masks, joint_masks
 from sb3_lmc.networks.action_head import best_legal, env_actions
+from sb3_lmc.networks.any_network import as_tensors
 from sb3_lmc.networks.edits import overridden
-from sb3_lmc.networks.q_network import Head, QNetwork, as_tensors
+from sb3_lmc.networks.q_network import Head, QNetwork
 from sb3_lmc.networks.stored_weights import current_head, current_weights
 
 

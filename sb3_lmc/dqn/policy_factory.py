@@ -17,7 +17,8 @@ from sb3_lmc.buffers.columns import parts_of
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.learners.torch.passes import has_fast_bfloat16
 from sb3_lmc.dqn.policies import POLICIES, MlpPolicy, with_flat_codes
-from sb3_lmc.networks.q_network import Head, QNetwork, check_size, head_of, only_flattens
+from sb3_lmc.networks.any_network import head_of
+from sb3_lmc.networks.q_network import Head, QNetwork, check_size, only_flattens
 
 SMALLEST_IMAGE = 36  # for the Nature CNN's three convolutions
 

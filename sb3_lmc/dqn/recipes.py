@@ -32,7 +32,8 @@ from sb3_lmc.dqn.settings import (
     Unused,
 )
 from sb3_lmc.dqn.survey import Survey
-from sb3_lmc.networks.q_network import Head, noise_size
+from sb3_lmc.networks.any_network import noise_size
+from sb3_lmc.networks.q_network import Head
 
 Parts = dict[str, Part]
 _MEASURED = ("auto", "centred")

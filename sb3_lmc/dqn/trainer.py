@@ -24,7 +24,7 @@ from sb3_lmc.dqn.learners.cache import LearnerCache
 from sb3_lmc.dqn.learners.torch.learner import move_target
 from sb3_lmc.dqn.optimizers import is_unstable
 from sb3_lmc.dqn.parts import BatchTransform, Context, Part, UpdateHook
-from sb3_lmc.networks.q_network import head_of
+from sb3_lmc.networks.any_network import head_of
 from sb3_lmc.persistence.interrupts import uninterrupted
 
 PROBE_SIZE = 32

@@ -22,7 +22,7 @@ from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.explore.actor import NO_LIMIT
 from sb3_lmc.dqn.survey import observations_at
 from sb3_lmc.exploration import Novelty
-from sb3_lmc.networks.q_network import as_learned
+from sb3_lmc.networks.any_network import as_learned
 from tests.dqn.envs import RandomEnv, StrictEnv
 from tests.dqn.grouping import grouped
 

@@ -15,7 +15,7 @@ import sb3_lmc
 from sb3_lmc.dqn import MlpPolicy
 from sb3_lmc.dqn.recipes import Recipe
 from sb3_lmc.dqn.settings import PartSettings
-from sb3_lmc.networks.q_network import as_learned
+from sb3_lmc.networks.any_network import as_learned
 from tests.releases import cases
 
 ROOT = Path(__file__).parent

@@ -17,7 +17,7 @@ from sb3_lmc.dqn.learners import CompiledLearner, Learner, TorchLearner, UpdateR
 from sb3_lmc.dqn.learners.compiled.support import obstacle
 from sb3_lmc.dqn.parts import BatchTransform, Context, UpdateHook
 from sb3_lmc.exploration.episodic_bonus import IDLE
-from sb3_lmc.networks.q_network import scale_of
+from sb3_lmc.networks.any_network import scale_of
 from sb3_lmc.networks.value_scale import ValueScale
 
 # News moves one step back for each copy of W's target. A table can take far more copies than other inputs.

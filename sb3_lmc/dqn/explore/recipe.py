@@ -13,7 +13,7 @@ from sb3_lmc.dqn.parts import Part
 from sb3_lmc.dqn.policy_factory import PolicyFactory
 from sb3_lmc.dqn.settings import Unused
 from sb3_lmc.dqn.survey import Survey
-from sb3_lmc.networks.q_network import trainable
+from sb3_lmc.networks.any_network import trainable
 
 # These act on Q and on the task's episodes, with or without an explorer.
 OF_Q = ("loop_breaker", "novelty_weight", "idle_cost", "imitation_margin")

@@ -10,9 +10,10 @@ from sb3_lmc.common.memory import require_memory
 from sb3_lmc.dqn.learners import CompiledLearner, Learner, TorchLearner
 from sb3_lmc.dqn.learners.compiled.support import obstacle
 from sb3_lmc.dqn.learners.torch.learner import Loss
+from sb3_lmc.networks.any_network import head_of
 from sb3_lmc.networks.edits import Watch, overridden
 from sb3_lmc.networks.ensemble import EnsembleMLP
-from sb3_lmc.networks.q_network import SMALLER, head_of
+from sb3_lmc.networks.q_network import SMALLER
 
 # The options of an optimizer that the kernels don't read.
 _UNREAD = ("amsgrad", "maximize", "prior_rate", "precondition_noise")

@@ -66,8 +66,9 @@ from sb3_lmc.dqn.trainer import PROBE_SIZE, Round, Trainer
 from sb3_lmc.dqn.watchdog import WarnOnce, Watchdog
 from sb3_lmc.envs.vector import as_vec_env, has_attr, try_seed
 from sb3_lmc.networks.action_head import choice_values, narrowed
+from sb3_lmc.networks.any_network import as_arrays, as_learned, head_of, member_values, trainable
 from sb3_lmc.networks.edits import Watch, overridden
-from sb3_lmc.networks.q_network import Head, as_arrays, as_learned, head_of, member_values, trainable
+from sb3_lmc.networks.q_network import Head
 from sb3_lmc.optim import Sampler
 from sb3_lmc.optim.tensors import derive_key
 from sb3_lmc.persistence.evaluations import resume_evaluations

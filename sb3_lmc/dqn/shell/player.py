@@ -17,9 +17,9 @@ from sb3_lmc.dqn.masks import WithMasks, checked_masks, current_masks, keep_fina
 from sb3_lmc.dqn.shell.reset_steps import WithoutResetSteps
 from sb3_lmc.envs.vector import has_attr
 from sb3_lmc.episodic.policy import HOW_TO_PASS_STATE
+from sb3_lmc.networks.any_network import as_arrays
 from sb3_lmc.networks.edits import overridden
 from sb3_lmc.networks.encoder import DenseEncoder
-from sb3_lmc.networks.q_network import as_arrays
 
 
 class Player:

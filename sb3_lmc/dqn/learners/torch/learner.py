@@ -18,8 +18,8 @@ from sb3_lmc.dqn.learners.protocol import UpdateRule
 from sb3_lmc.dqn.learners.torch.losses import Minibatch, note_errors, td_loss
 from sb3_lmc.dqn.learners.torch.passes import extracting_in, is_plain_cnn
 from sb3_lmc.networks.action_head import best_values, taken_values
+from sb3_lmc.networks.any_network import as_learned, as_tensors, head_of, member_values, scale_of, trainable
 from sb3_lmc.networks.ensemble import EnsembleMLP
-from sb3_lmc.networks.q_network import as_learned, as_tensors, head_of, member_values, scale_of, trainable
 
 Loss = Callable[[Minibatch, UpdateRule], tuple[Tensor, Tensor]]
 

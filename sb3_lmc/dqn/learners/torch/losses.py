@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sb3_lmc.dqn.learners.protocol import UpdateRule
 from sb3_lmc.dqn.learners.torch.passes import distinct_rows, is_plain_cnn, joined
 from sb3_lmc.networks.action_head import Groups, best_values, by_dimension, outputs_of, taken_values
-from sb3_lmc.networks.q_network import head_of, member_values, scale_of
+from sb3_lmc.networks.any_network import head_of, member_values, scale_of
 
 
 class Minibatch(NamedTuple):
