@@ -7,8 +7,8 @@ tenth of the run; the seconds leave evaluations out.
 """
 
 import argparse
+import functools
 import itertools
-import json
 import time
 import warnings
 from pathlib import Path
@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import yaml
 from gymnasium import spaces
+from run_log import run_once
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -118,16 +119,11 @@ def main():
     parser.add_argument("--goal", type=float, help="stop a run once it scores this")
     parser.add_argument("--out", type=Path, default=Path("runs/control.jsonl"))
     options = parser.parse_args()
-    options.out.parent.mkdir(exist_ok=True)
-    options.out.touch()
     for seed, settings, spec in itertools.product(options.seeds, options.settings, options.runs):
         task, agent, steps = spec.split(":")
         key = {"task": task, "agent": agent, "steps": int(float(steps)), "seed": seed}
         key["settings"] = yaml.safe_load(settings)
-        if not any(key.items() <= json.loads(line).items() for line in options.out.read_text().splitlines()):
-            print(line := json.dumps(key | run(**key, goal=options.goal)), flush=True)
-            with options.out.open("a") as lines:
-                print(line, file=lines)
+        run_once(options.out, key, functools.partial(run, goal=options.goal))
 
 
 if __name__ == "__main__":

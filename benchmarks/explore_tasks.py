@@ -8,7 +8,6 @@ on fresh episodes: `score` in SB3's usual loop, and `with_memory` once it is loa
 import argparse
 import io
 import itertools
-import json
 import time
 import warnings
 from pathlib import Path
@@ -18,6 +17,7 @@ import numpy as np
 import torch
 import yaml
 from gymnasium import spaces
+from run_log import run_once
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -201,16 +201,10 @@ def main():
     )
     parser.add_argument("--out", type=Path, default=Path("runs/explore_tasks.jsonl"))
     options = parser.parse_args()
-    options.out.parent.mkdir(exist_ok=True)
-    options.out.touch()
     for seed, settings, spec in itertools.product(options.seeds, options.settings, options.runs):
         task, steps, way = [*spec.split(":"), "plain"][:3]
         key = {"task": task, "way": way, "steps": int(float(steps)), "seed": seed, "settings": yaml.safe_load(settings)}
-        if not any(key.items() <= json.loads(line).items() for line in options.out.read_text().splitlines()):
-            line = json.dumps(key | run(**key))
-            print(line, flush=True)
-            with options.out.open("a") as lines:
-                print(line, file=lines)
+        run_once(options.out, key, run)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ run, and `training` the mean return of the training games in each tenth.
 
 import argparse
 import itertools
-import json
 import time
 import warnings
 from pathlib import Path
@@ -17,6 +16,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 import yaml
+from run_log import run_once
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
@@ -152,16 +152,11 @@ def main():
     parser.add_argument("--settings", nargs="+", default=["{}"], help="the agent's, each set as a YAML mapping")
     parser.add_argument("--out", type=Path, default=Path("runs/pixels.jsonl"))
     options = parser.parse_args()
-    options.out.parent.mkdir(exist_ok=True)
-    options.out.touch()
     for seed, settings, spec in itertools.product(options.seeds, options.settings, options.runs):
         task, agent, steps = spec.split(":")
         key = {"task": task, "agent": agent, "steps": int(float(steps)), "seed": seed}
         key["settings"] = yaml.safe_load(settings)
-        if not any(key.items() <= json.loads(line).items() for line in options.out.read_text().splitlines()):
-            print(line := json.dumps(key | run(**key)), flush=True)
-            with options.out.open("a") as lines:
-                print(line, file=lines)
+        run_once(options.out, key, run)
 
 
 if __name__ == "__main__":
