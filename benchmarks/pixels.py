@@ -1,11 +1,13 @@
 """Learning from pixels: `python benchmarks/pixels.py --help`.
 
 Each run adds a line to a JSONL file, and one that is there already is skipped. An Atari score is the mean of whole,
-unclipped games, played greedily with no ending at a lost life. `curve` has the steps and a score at each quarter of the
-run, and `training` the mean return of the training games in each tenth.
+unclipped games, played greedily with no ending at a lost life. `as_trained` is that score under the wrappers of
+training, as SB3 and rl-zoo evaluate: they press FIRE after each lost life, so no agent has had to learn that.
+`training` has the mean return of the training games in each tenth of them.
 """
 
 import argparse
+import functools
 import itertools
 import time
 import warnings
@@ -69,6 +71,10 @@ class Camera(gym.ObservationWrapper):
         return np.clip(image + self.np_random.integers(-3, 4, image.shape), 0, 255).astype(np.uint8)
 
 
+def is_atari(task):
+    return not task.startswith(("Catch", "DoorKey"))
+
+
 def make_envs(task, agent, n_envs, seed, training):
     if task == "Catch":
         return make_vec_env(Catch, n_envs, seed)
@@ -99,9 +105,9 @@ def make_agent(task, agent, steps, seed, settings):
     return cls("CnnPolicy", envs, preset=preset, seed=seed, **settings)
 
 
-def score(model, task, agent, seed):
+def score(model, task, agent, seed, as_trained=False):
     """The mean return of the first game in each of 10 envs on Atari, and of 100 elsewhere."""
-    envs = make_envs(task, agent, 100 if task.startswith(("Catch", "DoorKey")) else 10, 10**6 + 100 * seed, False)
+    envs = make_envs(task, agent, 10 if is_atari(task) else 100, 10**6 + 100 * seed, as_trained)
     observations, rng, earned = envs.reset(), np.random.default_rng(seed), {}
     for _ in range(LONGEST_GAME):
         if agent == "random":
@@ -116,7 +122,7 @@ def score(model, task, agent, seed):
     return round(float(np.mean(list((so_far | earned).values()))), 2)
 
 
-def run(task, agent, steps, seed, settings):
+def run(task, agent, steps, seed, settings, with_curve):
     model, curve, seconds = make_agent(task, agent, steps, seed, settings), [], 0.0
     if not steps:
         return {"score": score(model, task, agent, seed)}
@@ -131,12 +137,13 @@ def run(task, agent, steps, seed, settings):
         return True
 
     began = time.process_time()
-    model.learn(steps, look)
+    model.learn(steps, look if with_curve else None)
     seconds += time.process_time() - began
     curve.append([steps, score(model, task, agent, seed)])
     returns = model.get_env().env_method("get_episode_rewards", indices=0)[0]
     training = [round(float(np.mean(part)), 2) for part in np.array_split(returns, min(10, len(returns)))]
-    return {"score": curve[-1][1], "seconds": round(seconds), "curve": curve, "training": training}
+    results = {"score": curve[-1][1], "seconds": round(seconds), "curve": curve, "training": training}
+    return results | ({"as_trained": score(model, task, agent, seed, as_trained=True)} if is_atari(task) else {})
 
 
 def main():
@@ -150,13 +157,14 @@ def main():
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--settings", nargs="+", default=["{}"], help="the agent's, each set as a YAML mapping")
+    parser.add_argument("--curve", action="store_true", help="also score the agent after each quarter of the run")
     parser.add_argument("--out", type=Path, default=Path("runs/pixels.jsonl"))
     options = parser.parse_args()
     for seed, settings, spec in itertools.product(options.seeds, options.settings, options.runs):
         task, agent, steps = spec.split(":")
         key = {"task": task, "agent": agent, "steps": int(float(steps)), "seed": seed}
         key["settings"] = yaml.safe_load(settings)
-        run_once(options.out, key, run)
+        run_once(options.out, key, functools.partial(run, with_curve=options.curve))
 
 
 if __name__ == "__main__":
