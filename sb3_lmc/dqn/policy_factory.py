@@ -18,6 +18,7 @@ from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.learners.torch.passes import has_fast_bfloat16
 from sb3_lmc.dqn.policies import POLICIES, MlpPolicy, with_flat_codes
 from sb3_lmc.networks.any_network import head_of
+from sb3_lmc.networks.augmentation import image_sides
 from sb3_lmc.networks.q_network import Head, QNetwork, check_size, only_flattens
 
 SMALLEST_IMAGE = 36  # for the Nature CNN's three convolutions
@@ -159,3 +160,17 @@ def set_precision(policy: Any, precision: str, device: torch.device) -> None:
     else:
         return
     warnings.warn(problem, stacklevel=4)
+
+
+def check_random_shift(policy: Any, limit: int) -> None:
+    """Refuse a `random_shift` that this policy can't apply."""
+    if not limit:
+        return
+    network = next((module for module in policy.q_net.modules() if isinstance(module, QNetwork)), None)
+    if network is None:
+        raise InputError("The policy builds a Q network of its own, which can't apply `random_shift`. Leave it out.")
+    sides = [min(own) for own in image_sides(network.observation_space, network.normalize_images).values()]
+    if not sides or only_flattens(network.features_extractor):
+        raise InputError('`random_shift` needs images and a CNN. Use "CnnPolicy" on images, or leave it out.')
+    if limit > (largest := (min(sides) - 1) // 2):
+        raise InputError(f"`random_shift` must be {largest} at most for a side of {min(sides)} pixels, not {limit}.")

@@ -174,6 +174,12 @@ class LearnerSettings(PartSettings):
         "Train on shifted and scaled rewards, so that a typical step earns 0 and the rewards' scale doesn't matter. "
         "`q_values` are still in the env's units.",
     )
+    random_shift: int = setting(
+        0,
+        COUNT,
+        "Data augmentation, as in DrQ: in each update, every image is moved by up to this many pixels along each "
+        "axis. 4 is usual for 84 × 84 images. Leave it at 0 if so small a move can change the best action.",
+    )
     backend: Literal["auto", "torch", "numba"] = setting(
         "auto",
         None,

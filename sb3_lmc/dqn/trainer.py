@@ -31,7 +31,7 @@ PROBE_SIZE = 32
 # What a user's own `train` leaves out, if it is on.
 _OF_OUR_UPDATE = (
     *("feel_good", "double_q", "prioritized_replay", "use_action_masks", "counted"),
-    *("explore_share", "advantage_learning", "normalize_rewards", "average_over"),
+    *("explore_share", "advantage_learning", "normalize_rewards", "average_over", "random_shift"),
 )
 
 
@@ -186,6 +186,7 @@ class Trainer:
             tau=settings.tau,
             updates_done=self.updates,
             advantage=settings.advantage_learning,
+            random_shift=settings.random_shift,
         )
 
     def _context(self, normaliser: VecNormalize | None) -> Context:

@@ -15,7 +15,7 @@ _BEYOND_A_TABLE = ("dueling", "normalize_rewards", "advantage_learning", "explor
 _OF_MINIBATCHES = (
     *("batch_size", "tau", "target_update_interval", "target_update_gradient_steps", "double_q", "loss"),
     *("max_grad_norm", "even_replay", "best_share", "prioritized_replay", "resample", "layer_norm"),
-    *("bias_factor", "betas", "eps", "weight_decay", "noise_on"),
+    *("bias_factor", "betas", "eps", "weight_decay", "noise_on", "random_shift"),
 )
 
 

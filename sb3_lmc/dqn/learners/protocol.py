@@ -23,6 +23,8 @@ class UpdateRule(NamedTuple):
     updates_done: int = 0
     advantage: float = 0.0
     """The target loses this times the gap between the target network's best action and the one taken."""
+    random_shift: int = 0
+    """Each image is moved by up to this many pixels before a features extractor reads it."""
 
 
 class Learner(Protocol):

@@ -52,7 +52,7 @@ from sb3_lmc.dqn.learners.torch.losses import Minibatch, td_loss
 from sb3_lmc.dqn.masks import checked_masks, keep_final_masks
 from sb3_lmc.dqn.optimizers import OptimizerLink, follow_network, structure_of, usable_parameters
 from sb3_lmc.dqn.policies import OUR_VERSION_OF, POLICIES
-from sb3_lmc.dqn.policy_factory import PolicyFactory, set_precision
+from sb3_lmc.dqn.policy_factory import PolicyFactory, check_random_shift, set_precision
 from sb3_lmc.dqn.presets import Task, resolve
 from sb3_lmc.dqn.recipes import Recipe
 from sb3_lmc.dqn.shell import checkpoints, env_checks
@@ -431,6 +431,7 @@ class BaseDQN(DQN):
             self._source.configure(settings.common, self.env)
         self._optimizer.write(optimizer, settings, self._current_progress_remaining)
         self._optimizer.set_rate(optimizer, self.lr_schedule(max(self._current_progress_remaining, 0)))
+        check_random_shift(self.policy, settings.common.random_shift)
         set_precision(self.policy, settings.common.precision, self.device)
         self._player.configure(self._generators)
         self._inform_policy()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from sb3_lmc.buffers.batches import CURRENT, FIRST, NEXT, Batches
 from sb3_lmc.dqn.learners.protocol import UpdateRule
 from sb3_lmc.dqn.learners.torch.losses import Minibatch, note_errors, td_loss
-from sb3_lmc.dqn.learners.torch.passes import extracting_in, is_plain_cnn
+from sb3_lmc.dqn.learners.torch.passes import extracting_with, is_plain_cnn
 from sb3_lmc.networks.action_head import best_values, taken_values
 from sb3_lmc.networks.any_network import as_learned, as_tensors, head_of, member_values, scale_of, trainable
 from sb3_lmc.networks.ensemble import EnsembleMLP
@@ -179,10 +179,14 @@ class TorchLearner:
         batches.conform(head.members, None, noise_size, len(self.groups))
         self.policy.set_training_mode(True)
         count, totals, pair = len(batches.actions), torch.zeros(2, device=self.device), (self.network, self.target)
+        precision = getattr(self.policy, "precision", "float32")
         for g in range(count):
             if hasattr(self.policy.optimizer, "track"):
                 self.policy.optimizer.track = g == count - 1
-            with extracting_in(getattr(self.policy, "precision", "float32"), *pair), as_learned(*pair):
+            with (
+                extracting_with(precision, rule.random_shift, *pair),
+                as_learned(*pair),
+            ):
                 batch = self._minibatch(batches, g, rule)
                 totals += torch.stack(self._step(batch, rule)).detach()
             if batches.errors is not None and batch.errors is not None:

@@ -64,14 +64,15 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 
 @contextlib.contextmanager
-def extracting_in(precision: str, *networks: nn.Module) -> Iterator[None]:
-    """Have the features extractors of these Q networks compute in "float32" or "bfloat16"."""
-    modules = () if precision == "float32" else (module for network in networks for module in network.modules())
+def extracting_with(precision: str, random_shift: int, *networks: nn.Module) -> Iterator[None]:
+    """Have the features extractors of these Q networks compute in "float32" or "bfloat16", on shifted images."""
+    is_usual = precision == "float32" and not random_shift
+    modules = () if is_usual else (module for network in networks for module in network.modules())
     ours = [module for module in modules if isinstance(module, QNetwork)]
     try:
         for network in ours:
-            network.in_bfloat16 = True
+            network.in_bfloat16, network.random_shift = precision == "bfloat16", random_shift
         yield
     finally:
         for network in ours:
-            network.in_bfloat16 = False
+            network.in_bfloat16, network.random_shift = False, 0
