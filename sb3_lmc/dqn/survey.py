@@ -138,8 +138,10 @@ class Survey(BatchTransform):
             self.next_measure = self.total + min(self.total, _LONGEST_WAIT)
         encoder = getattr(network, "encoder", None)
         is_read = encoder is not None and (self.rescales or network.head.codes)
-        if count and (self.needs_roles or batches.hot_positions is None):  # One-hot observations need no scaling.
+        if self.needs_roles and self.description is None:
             self._describe(batches, context, is_due)
+        elif count and (self.needs_roles or batches.hot_positions is None):  # One-hot observations need no scaling.
+            self._describe(batches, context, is_due, only_checks=not (is_read or self.needs_roles))
         if isinstance(network, QNetwork):
             if (
                 is_read
@@ -152,7 +154,8 @@ class Survey(BatchTransform):
             if self.rescales or self.settings.normalize_rewards:
                 self._fit_scale(batches, context, is_due, count > 0)
 
-    def _describe(self, batches: Batches, context: Context, is_due: bool) -> None:
+    def _describe(self, batches: Batches, context: Context, is_due: bool, only_checks: bool = False) -> None:
+        """Check the new observations, and measure them if that is due or they surprise."""
         buffer, only = context.buffer, set[int]()
         if batches.slots is None:
             pieces = [batches.rows]
@@ -165,7 +168,8 @@ class Survey(BatchTransform):
                 self._surprises = self._surprises or Surprises(self.description, self.needs_roles)
                 new, strays = self._surprises.among(rows)
                 only, self.strays = only.union(new.tolist()), self.strays + strays
-        if not (is_due := is_due or self.strays >= _STRAYS or self.description is None) and not only:
+        is_due = is_due or self.strays >= _STRAYS or self.description is None
+        if only_checks or not (is_due or only):
             return
         sample = self.sample(batches, context)
         now, then = layout.rows(sample.now), layout.rows(sample.then)

@@ -14,6 +14,7 @@ from sb3_lmc import ULMCDQN, EpsilonDQN
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn import CnnPolicy, MultiInputPolicy
 from sb3_lmc.envs.atari import AtariFrameStack, AtariWrapper
+from tests.dqn.envs import RandomEnv
 
 gym.register_envs(ale_py)
 IMAGE = spaces.Box(0, 255, (4, 40, 36), np.uint8)
@@ -78,6 +79,16 @@ def test_the_default_preset_keeps_its_cnn_alive_on_a_bright_screen():
         return (outputs[0] > 0).transpose(0, 1).flatten(1).any(1).sum()
 
     assert live_channels() >= 40 > 24 >= live_channels(learning_rate=1e-3, warmup_updates=0, input_code="none")
+
+
+def test_float_images_are_checked_but_not_measured_pixel_by_pixel():
+    env = RandomEnv(spaces.Box(0, 1, (1, 36, 36)))
+    settings = {"buffer_size": 50, "learning_starts": 8, "policy_kwargs": {"normalize_images": False}}
+    model = ULMCDQN("CnnPolicy", env, train_freq=4, gradient_steps=1, **settings).learn(12)
+    assert model._n_updates and model._trainer.parts["survey"].description is None
+    model.set_env(gym.wrappers.TransformObservation(env, lambda image: image * np.nan, env.observation_space))
+    with pytest.raises(InputError, match="holds nan"):
+        model.learn(12)
 
 
 def test_the_rate_rises_over_the_first_updates():
