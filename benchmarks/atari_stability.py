@@ -16,7 +16,7 @@ from atari import GAMES
 from pixels import make_agent
 from run_log import run_once
 
-AFTER_WARM_UP = 300  # updates
+AFTER_WARM_UP, FEWEST = 300, 700  # updates. The first copy into the target network comes after 500.
 
 
 @torch.no_grad()
@@ -29,7 +29,7 @@ def live_channels(network, observations):
 
 def run(game, agent, seed):
     model, largest = make_agent(game, agent, 0, seed, {"buffer_size": 20_000}), 0.0
-    for _ in range((model.warmup_updates + AFTER_WARM_UP) // 10):
+    for _ in range(max(model.warmup_updates + AFTER_WARM_UP, FEWEST) // 10):
         model.learn(10 * model.train_freq.frequency, reset_num_timesteps=False)
         with torch.no_grad():
             largest = max(largest, float(model.q_net(model.replay_buffer.sample(32).observations).abs().max()))

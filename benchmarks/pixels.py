@@ -1,8 +1,8 @@
 """Learning from pixels: `python benchmarks/pixels.py --help`.
 
-Each run adds a line to a JSONL file, and one that is there already is skipped. An Atari score is the mean of whole,
-unclipped games, played greedily with no ending at a lost life. `as_trained` is that score under the wrappers of
-training, as SB3 and rl-zoo evaluate: they press FIRE after each lost life, so no agent has had to learn that.
+Each run adds a line to a JSONL file, and one that is there already is skipped. An Atari score is the mean of unclipped
+games of up to 3,000 steps, played greedily with no ending at a lost life. `as_trained` is that score under the wrappers
+of training, as SB3 and rl-zoo evaluate: they press FIRE after each lost life, so no agent has had to learn that.
 `training` has the mean return of the training games in each tenth of them.
 """
 
@@ -141,7 +141,7 @@ def run(task, agent, steps, seed, settings, with_curve):
     seconds += time.process_time() - began
     curve.append([steps, score(model, task, agent, seed)])
     returns = model.get_env().env_method("get_episode_rewards", indices=0)[0]
-    training = [round(float(np.mean(part)), 2) for part in np.array_split(returns, min(10, len(returns)))]
+    training = [round(float(np.mean(part)), 2) for part in np.array_split(returns, 10) if len(part)]
     results = {"score": curve[-1][1], "seconds": round(seconds), "curve": curve, "training": training}
     return results | ({"as_trained": score(model, task, agent, seed, as_trained=True)} if is_atari(task) else {})
 
@@ -157,7 +157,7 @@ def main():
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--settings", nargs="+", default=["{}"], help="the agent's, each set as a YAML mapping")
-    parser.add_argument("--curve", action="store_true", help="also score the agent after each quarter of the run")
+    parser.add_argument("--curve", action="store_true", help="also score each new run after every quarter of it")
     parser.add_argument("--out", type=Path, default=Path("runs/pixels.jsonl"))
     options = parser.parse_args()
     for seed, settings, spec in itertools.product(options.seeds, options.settings, options.runs):

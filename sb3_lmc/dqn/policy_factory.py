@@ -169,8 +169,11 @@ def check_random_shift(policy: Any, limit: int) -> None:
     network = next((module for module in policy.q_net.modules() if isinstance(module, QNetwork)), None)
     if network is None:
         raise InputError("The policy builds a Q network of its own, which can't apply `random_shift`. Leave it out.")
-    sides = [min(own) for own in image_sides(network.observation_space, network.normalize_images).values()]
+    sides = [min(own) for own in image_sides(network.observation_space, network.features_extractor).values()]
     if not sides or only_flattens(network.features_extractor):
-        raise InputError('`random_shift` needs images and a CNN. Use "CnnPolicy" on images, or leave it out.')
+        raise InputError(
+            "`random_shift` needs images of three axes, such as (1, 84, 84), and a features extractor such as a CNN "
+            "that reads them. Give the agent both, or leave it out."
+        )
     if limit > (largest := (min(sides) - 1) // 2):
         raise InputError(f"`random_shift` must be {largest} at most for a side of {min(sides)} pixels, not {limit}.")

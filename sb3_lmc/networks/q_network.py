@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.common.memory import require_memory
 from sb3_lmc.networks.action_head import Groups, best_legal, narrowed
-from sb3_lmc.networks.augmentation import image_sides, shifted
+from sb3_lmc.networks.augmentation import RandomShifts, image_sides
 from sb3_lmc.networks.cnn import MeanImages, nature_features, plain_layers
 from sb3_lmc.networks.edits import overridden
 from sb3_lmc.networks.encoder import TYPICAL_ACTIVE, DenseEncoder, SparseEncoder, as_table, from_table
@@ -105,11 +105,12 @@ class QNetwork(sb3.QNetwork):
     :ivar scale: Turns the last layer's outputs into the env's units.
     :ivar advantage: The weight of the advantage learning that trains it, whose wider gaps `forward` narrows again.
     :ivar in_bfloat16: Whether the features extractor computes in bfloat16. The learner sets it for its updates.
-    :ivar random_shift: By how many pixels at most each image is moved. The learner sets that too.
+    :ivar shifts: What moves the images before the features extractor reads them. The learner sets that too.
     """
 
     in_bfloat16 = _has_pixels = False
-    scale, advantage, random_shift = ValueScale(), 0.0, 0
+    scale, advantage = ValueScale(), 0.0
+    shifts: RandomShifts | None = None
 
     def __init__(
         self,
@@ -194,9 +195,9 @@ class QNetwork(sb3.QNetwork):
         extractor = self.features_extractor
         is_ours = self._has_pixels and type(self) is QNetwork and "extract_features" not in vars(self)
         layers = is_ours and plain_layers(extractor, obs)
-        obs = self.centre(obs) if self.head.centred else obs
-        if self.random_shift:  # After the centring, or the background would no longer cancel.
-            obs = shifted(obs, image_sides(self.observation_space, self.normalize_images), self.random_shift)
+        batch, obs = obs, self.centre(obs) if self.head.centred else obs
+        if self.shifts is not None:  # After the centring, or the background would no longer cancel.
+            obs = self.shifts.apply(obs, batch, image_sides(self.observation_space, extractor))
         if layers:
             return nature_features(layers, obs, 1 / 255 if self.normalize_images else 1)
         return self.extract_features(_channels_last(_from_zero(obs, self.observation_space), extractor), extractor)

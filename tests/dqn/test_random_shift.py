@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.torch_layers import CombinedExtractor
 from stable_baselines3.dqn import policies as sb3
 
-from sb3_lmc import LMCDQN, EpsilonDQN
+from sb3_lmc import LMCDQN, BootstrappedDQN, EpsilonDQN
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.networks.augmentation import image_sides, shifted
+from sb3_lmc.networks.augmentation import RandomShifts, image_sides
 from tests.dqn.envs import RandomEnv
 
 IMAGE = spaces.Box(0, 255, (2, 36, 40), np.uint8)
@@ -32,18 +33,31 @@ def move_of(image, originals, limit=2):
     return None
 
 
-@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(("shape", "channels_at"), [((2, 6, 7), 1), ((2, 6, 7), 3), ((9, 6, 6), 1)])
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
-def test_each_image_makes_its_own_move_with_all_its_channels(channels_last, dtype):
+def test_each_observation_makes_its_own_move_with_all_its_channels_and_images(shape, channels_at, dtype):
     torch.manual_seed(0)
-    image = np.random.default_rng(0).integers(256, size=(1, 2, 6, 7)).astype(dtype)
-    batch = torch.tensor(image.repeat(300, 0)).movedim(1, 3 if channels_last else 1)
-    space = spaces.Dict({"image": spaces.Box(0, 255, tuple(batch.shape[1:]), dtype), "speed": spaces.Box(0, 1, (2,))})
-    speeds = torch.rand(300, 2)
-    moved = shifted({"image": batch, "speed": speeds}, image_sides(space, normalize_images=dtype == np.uint8), 2)
-    moves = {move_of(one, image) for one in moved["image"].movedim(3 if channels_last else 1, 1).numpy()}
+    image = np.random.default_rng(0).integers(256, size=(1, *shape)).astype(dtype)
+    images = torch.tensor(image.repeat(300, 0)).movedim(1, channels_at)
+    batch = {"image": images, "depth": images.float(), "speed": torch.rand(300, 2)}
+    space = spaces.Dict({key: spaces.Box(0, 255, part.shape[1:], part.numpy().dtype) for key, part in batch.items()})
+    moved = RandomShifts(2).apply(batch, batch, image_sides(space, torch.nn.Module()))
+    moves = {move_of(one, image) for one in moved["image"].movedim(channels_at, 1).numpy()}
     assert moves == set(itertools.product(range(-2, 3), repeat=2))
-    assert torch.equal(moved["speed"], speeds)
+    assert torch.equal(moved["depth"], moved["image"].float()) and torch.equal(moved["speed"], batch["speed"])
+
+
+def test_a_table_that_the_extractor_flattens_is_no_image():
+    space = spaces.Dict({"image": IMAGE, "table": spaces.Box(0, 1, (2, 6, 8))})
+    assert image_sides(space, CombinedExtractor(space)) == {"image": (36, 40)}
+
+
+def test_a_batch_keeps_its_shifts_in_the_target_and_prior_networks():
+    model, seen = make(BootstrappedDQN, n_heads=2, double_q=True).learn(16), []
+    for network in {model.q_net, model.q_net.prior, model.q_net_target, model.q_net_target.prior}:
+        network.features_extractor.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numpy()))
+    model.train(1, 8)
+    assert len(seen) == 6 and len({batch.tobytes() for batch in seen}) == 2
 
 
 @pytest.mark.parametrize("kind", [LMCDQN, EpsilonDQN], ids=["centred", "raw"])
@@ -75,8 +89,8 @@ def test_a_run_with_shifts_resumes_exactly():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"policy": "MlpPolicy"}, "needs images and a CNN"),
-        ({"policy": "MlpPolicy", "space": spaces.Box(0, 1, (3,))}, "needs images and a CNN"),
+        ({"policy": "MlpPolicy"}, "needs images of three axes"),
+        ({"policy": "MlpPolicy", "space": spaces.Box(0, 1, (3,))}, "needs images of three axes"),
         ({"policy": type("Own", (sb3.CnnPolicy,), {})}, "Q network of its own"),
         ({"random_shift": 18}, "17 at most for a side of 36"),
         ({"random_shift": -1}, "greater than or equal to 0"),
@@ -85,3 +99,11 @@ def test_a_run_with_shifts_resumes_exactly():
 def test_a_shift_that_cannot_be_made_is_refused(arguments, message):
     with pytest.raises(InputError, match=message):
         make(**arguments)
+
+
+def test_an_assigned_shift_that_is_too_large_is_undone():
+    model = make()
+    model.random_shift = 18
+    with pytest.raises(InputError, match="17 at most"):
+        model.learn(12)
+    assert model.learn(12).random_shift == 2

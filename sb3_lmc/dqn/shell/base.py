@@ -480,6 +480,7 @@ class BaseDQN(DQN):
                     raise InputError(f"`{name}` can't be set to None. Give it a value.")
             self._hold(settings := self._checked(earlier.values, assigned))
             self._factory.check_unchanged(self._built_with, self._shape(), "a built model")
+            check_random_shift(self.policy, settings.common.random_shift)
             if self.replay_buffer is not None:
                 self._source.check(self.replay_buffer, settings.common, self.recipe.needs_own_replay(settings))
         except InputError:
