@@ -133,7 +133,8 @@ def run(task, agent, steps, seed, settings, with_curve):
             paused = time.process_time()
             curve.append([model.num_timesteps, score(model, task, agent, seed)])
             seconds -= time.process_time() - paused
-            print(task, agent, seed, curve[-1], flush=True)
+            lately = np.mean(model.get_env().env_method("get_episode_rewards")[0][-30:])
+            print(task, agent, seed, curve[-1], f"{lately:.1f} in the last training games", flush=True)
         return True
 
     began = time.process_time()

@@ -102,7 +102,7 @@ atari: &atari
   warmup_updates: 1000  # ours: on raw pixels, the first whole steps can diverge
   inverse_temperature: 1.0e+12
   bias_factor: 0.1
-  feel_good: 0.01
+  feel_good: 0.001
 
 # From the paper: its eight games, with the inverse temperature and bias factor of the authors' LMC config for each.
 # The paper used the v4 ids; the v5 ids add sticky actions.
