@@ -122,6 +122,10 @@ def score(model, task, agent, seed, as_trained=False):
     return round(float(np.mean(list((so_far | earned).values()))), 2)
 
 
+def training_returns(model):
+    return model.get_env().env_method("get_episode_rewards", indices=0)[0]
+
+
 def run(task, agent, steps, seed, settings, with_curve):
     model, curve, seconds = make_agent(task, agent, steps, seed, settings), [], 0.0
     if not steps:
@@ -133,7 +137,7 @@ def run(task, agent, steps, seed, settings, with_curve):
             paused = time.process_time()
             curve.append([model.num_timesteps, score(model, task, agent, seed)])
             seconds -= time.process_time() - paused
-            lately = np.mean(model.get_env().env_method("get_episode_rewards")[0][-30:])
+            lately = np.mean(training_returns(model)[-30:])
             print(task, agent, seed, curve[-1], f"{lately:.1f} in the last training games", flush=True)
         return True
 
@@ -141,8 +145,7 @@ def run(task, agent, steps, seed, settings, with_curve):
     model.learn(steps, look if with_curve else None)
     seconds += time.process_time() - began
     curve.append([steps, score(model, task, agent, seed)])
-    returns = model.get_env().env_method("get_episode_rewards", indices=0)[0]
-    training = [round(float(np.mean(part)), 2) for part in np.array_split(returns, 10) if len(part)]
+    training = [round(float(np.mean(part)), 2) for part in np.array_split(training_returns(model), 10) if len(part)]
     results = {"score": curve[-1][1], "seconds": round(seconds), "curve": curve, "training": training}
     return results | ({"as_trained": score(model, task, agent, seed, as_trained=True)} if is_atari(task) else {})
 

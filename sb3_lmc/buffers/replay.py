@@ -231,6 +231,25 @@ class EpisodeReplayBuffer(ReplayBuffer):
         """
         return self.actions.reshape(-1, self.action_dim).take(slots, 0) if self.factored else self.actions.take(slots)
 
+    def starts_at(self, slots: np.ndarray) -> np.ndarray:
+        """Whether the transition in each slot is the first that is stored of its episode.
+
+        :param slots: Integers below `size() * n_envs`.
+        """
+        return self.ends.take((slots - self.n_envs) % (self.size() * self.n_envs))
+
+    def times_at(self, slots: np.ndarray) -> np.ndarray:
+        """The step in its episode of the transition in each slot, or -1 where the episode's start has been overwritten.
+
+        :param slots: Integers below `size() * n_envs`.
+        """
+        rows, envs = np.divmod(slots, self.n_envs)
+        # Put the oldest row first. An episode starts after each end.
+        ends = np.roll(self.ends[: self.size()], -self.pos, 0)
+        starts = np.maximum.accumulate(np.roll(ends, 1, 0) * np.arange(len(ends))[:, None], 0)
+        rows = (rows - self.pos) % len(ends)
+        return np.where(self.full & (starts[rows, envs] == 0), -1, rows - starts[rows, envs])
+
     @uninterrupted
     def end_episodes(self) -> None:
         """Declare that the envs were reset, so that the next transitions start new episodes."""

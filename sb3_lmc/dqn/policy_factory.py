@@ -17,9 +17,9 @@ from sb3_lmc.buffers.columns import parts_of
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.learners.torch.passes import has_fast_bfloat16
 from sb3_lmc.dqn.policies import POLICIES, MlpPolicy, with_flat_codes
-from sb3_lmc.networks.any_network import head_of
+from sb3_lmc.networks.any_network import head_of, ours_in
 from sb3_lmc.networks.augmentation import image_sides
-from sb3_lmc.networks.q_network import Head, QNetwork, check_size, only_flattens
+from sb3_lmc.networks.q_network import Head, check_size, only_flattens
 
 SMALLEST_IMAGE = 36  # for the Nature CNN's three convolutions
 
@@ -150,8 +150,7 @@ def set_precision(policy: Any, precision: str, device: torch.device) -> None:
     policy.precision = precision
     if precision == "float32":
         return
-    networks = [module for module in policy.q_net.modules() if isinstance(module, QNetwork)]
-    if not networks:
+    if not (networks := ours_in(policy.q_net)):
         problem = "The policy builds a Q network of its own, and ignores `precision`. Use `sb3_lmc.dqn.CnnPolicy`'s."
     elif only_flattens(networks[0].features_extractor):
         problem = "The policy has no features extractor such as a CNN, and ignores `precision`. Leave it out."
@@ -166,9 +165,9 @@ def check_random_shift(policy: Any, limit: int) -> None:
     """Refuse a `random_shift` that this policy can't apply."""
     if not limit:
         return
-    network = next((module for module in policy.q_net.modules() if isinstance(module, QNetwork)), None)
-    if network is None:
+    if not (networks := ours_in(policy.q_net)):
         raise InputError("The policy builds a Q network of its own, which can't apply `random_shift`. Leave it out.")
+    network = networks[0]
     sides = [min(own) for own in image_sides(network.observation_space, network.features_extractor).values()]
     if not sides or only_flattens(network.features_extractor):
         raise InputError(

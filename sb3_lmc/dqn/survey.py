@@ -56,15 +56,8 @@ class Sample(NamedTuple):
     slots: np.ndarray | None = None
 
     def times(self, buffer: Any) -> np.ndarray | None:
-        """Each one's step in its episode, or -1 where replay has lost that episode's start."""
-        if self.slots is None:
-            return None
-        rows, envs = np.divmod(self.slots, buffer.n_envs)
-        # Put the oldest row first. An episode starts after each end.
-        ends = np.roll(buffer.ends[: buffer.size()], -buffer.pos, 0)
-        starts = np.maximum.accumulate(np.roll(ends, 1, 0) * np.arange(len(ends))[:, None], 0)
-        rows = (rows - buffer.pos) % len(ends)
-        return np.where(buffer.full & (starts[rows, envs] == 0), -1, rows - starts[rows, envs])
+        """Each one's step in its episode, if the buffer is ours. It takes a pass over all of replay."""
+        return None if self.slots is None else buffer.times_at(self.slots)
 
 
 class Survey(BatchTransform):
@@ -138,10 +131,13 @@ class Survey(BatchTransform):
             self.next_measure = self.total + min(self.total, _LONGEST_WAIT)
         encoder = getattr(network, "encoder", None)
         is_read = encoder is not None and (self.rescales or network.head.codes)
-        if self.needs_roles and self.description is None:
-            self._describe(batches, context, is_due)
-        elif count and (self.needs_roles or batches.hot_positions is None):  # One-hot observations need no scaling.
-            self._describe(batches, context, is_due, only_checks=not (is_read or self.needs_roles))
+        if self.needs_roles:
+            if count or self.description is None:
+                self._describe(batches, context, is_due, self._check(batches, context))
+        elif count and batches.hot_positions is None:  # One-hot observations need no scaling.
+            surprising = self._check(batches, context)
+            if is_read:
+                self._describe(batches, context, is_due, surprising)
         if isinstance(network, QNetwork):
             if (
                 is_read
@@ -154,9 +150,9 @@ class Survey(BatchTransform):
             if self.rescales or self.settings.normalize_rewards:
                 self._fit_scale(batches, context, is_due, count > 0)
 
-    def _describe(self, batches: Batches, context: Context, is_due: bool, only_checks: bool = False) -> None:
-        """Check the new observations, and measure them if that is due or they surprise."""
-        buffer, only = context.buffer, set[int]()
+    def _check(self, batches: Batches, context: Context) -> set[int]:
+        """Refuse new observations that can't be learned from, and return the coordinates that surprise in them."""
+        buffer, surprising = context.buffer, set[int]()
         if batches.slots is None:
             pieces = [batches.rows]
         else:  # The first observation of an episode is no transition's next one.
@@ -167,13 +163,19 @@ class Survey(BatchTransform):
             if self.description is not None:
                 self._surprises = self._surprises or Surprises(self.description, self.needs_roles)
                 new, strays = self._surprises.among(rows)
-                only, self.strays = only.union(new.tolist()), self.strays + strays
+                surprising, self.strays = surprising.union(new.tolist()), self.strays + strays
+        return surprising
+
+    def _describe(self, batches: Batches, context: Context, is_due: bool, surprising: set[int]) -> None:
+        """Measure all coordinates if that is due, and otherwise the surprising ones."""
         is_due = is_due or self.strays >= _STRAYS or self.description is None
-        if only_checks or not (is_due or only):
+        if not (is_due or surprising):
             return
-        sample = self.sample(batches, context)
+        sample, buffer = self.sample(batches, context), context.buffer
+        layout = self.layout(sample.now, context)
         now, then = layout.rows(sample.now), layout.rows(sample.then)
-        self.description = Description.of(now, then, self.description, None if is_due else np.array(sorted(only)))
+        only = None if is_due else np.array(sorted(surprising))
+        self.description = Description.of(now, then, self.description, only)
         self._surprises = self._readings = None
         if is_due:
             self.strays, self.version = 0, self.version + 1

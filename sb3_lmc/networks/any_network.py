@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
 from sb3_lmc.networks.encoder import Encoder
-from sb3_lmc.networks.q_network import Head
+from sb3_lmc.networks.q_network import Head, QNetwork
 from sb3_lmc.networks.value_scale import ValueScale
 
 _PLAIN = Head()
@@ -27,6 +27,11 @@ def as_learned(*networks: Any) -> Iterator[None]:
     finally:
         for network, advantage in widened.items():
             network.advantage = advantage
+
+
+def ours_in(*networks: nn.Module) -> list[QNetwork]:
+    """Our Q networks among these and inside them, such as a prior network or what `torch.compile` has wrapped."""
+    return [module for network in networks for module in network.modules() if isinstance(module, QNetwork)]
 
 
 def head_of(network: Any) -> Head:

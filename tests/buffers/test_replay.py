@@ -76,6 +76,8 @@ def test_every_slot_matches_a_plain_history(space, n_envs, n_steps, size, even):
             window = [later for later in transitions[time : time + n_steps] if later["first"] is step["first"]]
             batches = buffer.gather(np.array([[time % size * n_envs + env]]), first=True)
             assert batches.actions.item() == step["action"]
+            starts = time == max(0, steps - size) or transitions[time - 1]["first"] is not step["first"]
+            assert buffer.starts_at(batches.slots).item() == starts
             expected = sum(0.9**k * later["reward"] for k, later in enumerate(window))
             assert batches.returns.item() == pytest.approx(expected, abs=1e-5)
             assert batches.discounts.item() == pytest.approx(0 if window[-1]["terminated"] else 0.9 ** len(window))

@@ -10,7 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_lmc import ULMCDQN
 from sb3_lmc.buffers.batches import CURRENT
 from sb3_lmc.common.checks import InputError
-from sb3_lmc.dqn.survey import Sample, observations_at
+from sb3_lmc.dqn.survey import observations_at
 from sb3_lmc.exploration.coordinates import Description
 from sb3_lmc.networks.encoder import SparseEncoder
 from sb3_lmc.networks.value_scale import ValueScale
@@ -155,12 +155,12 @@ def test_the_state_key_leaves_out_a_clock_unless_the_user_gives_one(state_key, s
 
 
 @pytest.mark.parametrize("steps", [72, 100, 172])
-def test_a_sample_knows_each_step_in_its_episode_unless_replay_has_lost_the_start(steps):
+def test_replay_knows_each_step_in_its_episode_unless_it_has_lost_the_start(steps):
     model = ULMCDQN("MultiInputPolicy", make_vec_env(Corridor, 2), buffer_size=200, seed=0).learn(2 * steps)
     buffer = model.replay_buffer
     slots = np.arange(2 * buffer.size())
     true = np.round(20 * observations_at(buffer, slots, CURRENT)["clock"][:, 0])
-    times = Sample(None, None, None, slots).times(buffer)
+    times = buffer.times_at(slots)
     assert np.array_equal(times[times >= 0], true[times >= 0])
     assert np.sum(times < 0) == {72: 0, 100: 40, 172: 16}[steps]
 

@@ -162,15 +162,10 @@ class Counter:
             return self.novelty.use_key(key)
         return (survey.total <= 2 * _REACH_SAMPLE and self.novelty.calibrate(then)) or earlier is None
 
-    @staticmethod
-    def _starts(buffer: Any, slots: np.ndarray) -> np.ndarray:
-        """Whether each transition is the first that is stored of its episode."""
-        return buffer.ends.take((slots - buffer.n_envs) % (buffer.size() * buffer.n_envs))
-
     def _count(self, buffer: Any, slots: np.ndarray, then: Any) -> None:
         """Count these transitions' next observations, and the first ones of the episodes that begin among them."""
         self.novelty.observe(then)
-        if len(firsts := slots[self._starts(buffer, slots)]):
+        if len(firsts := slots[buffer.starts_at(slots)]):
             self.novelty.observe(self.selected(observations_at(buffer, firsts, CURRENT)))
 
     def _store_bonuses(self, buffer: Any, slots: np.ndarray, then: Any) -> None:
@@ -182,7 +177,7 @@ class Counter:
         choices = list(map(tuple, self.numbering.outputs(actions).tolist()))
         actions = hashes(actions).view(np.int64) if self.numbering.groups else actions
         if self.categorical:
-            envs, starts = (slots % buffer.n_envs).tolist(), self._starts(buffer, slots).tolist()
+            envs, starts = (slots % buffer.n_envs).tolist(), buffer.starts_at(slots).tolist()
             states = (now, self.key.coarse(then))
             buffer.marks.put(
                 slots, self.episodic.bonuses(envs, starts, *states, choices, self.settings.discovery_bonus)

@@ -183,10 +183,7 @@ class TorchLearner:
         for g in range(count):
             if hasattr(self.policy.optimizer, "track"):
                 self.policy.optimizer.track = g == count - 1
-            with (
-                extracting_with(precision, rule.random_shift, *pair),
-                as_learned(*pair),
-            ):
+            with extracting_with(precision, rule.random_shift, *pair), as_learned(*pair):
                 batch = self._minibatch(batches, g, rule)
                 totals += torch.stack(self._step(batch, rule)).detach()
             if batches.errors is not None and batch.errors is not None:
