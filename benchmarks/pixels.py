@@ -3,7 +3,8 @@
 Each run adds a line to a JSONL file, and one that is there already is skipped. An Atari score is the mean of unclipped
 games of up to 3,000 steps, played greedily with no ending at a lost life. `as_trained` is that score under the wrappers
 of training, as SB3 and rl-zoo evaluate: they press FIRE after each lost life, so no agent has had to learn that.
-`training` has the mean return of the training games in each tenth of them.
+`cut_off` counts the games of the score that reached the limit. `training` has the mean return of the training games in
+each tenth of them.
 """
 
 import argparse
@@ -105,8 +106,8 @@ def make_agent(task, agent, steps, seed, settings):
     return cls("CnnPolicy", envs, preset=preset, seed=seed, **settings)
 
 
-def score(model, task, agent, seed, as_trained=False):
-    """The mean return of the first game in each of 10 envs on Atari, and of 100 elsewhere."""
+def play(model, task, agent, seed, as_trained=False):
+    """The mean return of the first game in each of 10 envs on Atari, or of 100 elsewhere, and how many were cut off."""
     envs = make_envs(task, agent, 10 if is_atari(task) else 100, 10**6 + 100 * seed, as_trained)
     observations, rng, earned = envs.reset(), np.random.default_rng(seed), {}
     for _ in range(LONGEST_GAME):
@@ -119,7 +120,7 @@ def score(model, task, agent, seed, as_trained=False):
         if len(earned) == envs.num_envs:
             break
     so_far = dict(enumerate(map(sum, envs.get_attr("rewards"))))
-    return round(float(np.mean(list((so_far | earned).values()))), 2)
+    return round(float(np.mean(list((so_far | earned).values()))), 2), envs.num_envs - len(earned)
 
 
 def training_returns(model):
@@ -129,13 +130,13 @@ def training_returns(model):
 def run(task, agent, steps, seed, settings, with_curve):
     model, curve, seconds = make_agent(task, agent, steps, seed, settings), [], 0.0
     if not steps:
-        return {"score": score(model, task, agent, seed)}
+        return {"score": play(model, task, agent, seed)[0]}
 
     def look(*_):
         nonlocal seconds
         if steps * (len(curve) + 1) / 4 <= model.num_timesteps < steps - model.n_envs and len(curve) < 3:
             paused = time.process_time()
-            curve.append([model.num_timesteps, score(model, task, agent, seed)])
+            curve.append([model.num_timesteps, play(model, task, agent, seed)[0]])
             seconds -= time.process_time() - paused
             lately = np.mean(training_returns(model)[-30:])
             print(task, agent, seed, curve[-1], f"{lately:.1f} in the last training games", flush=True)
@@ -144,10 +145,11 @@ def run(task, agent, steps, seed, settings, with_curve):
     began = time.process_time()
     model.learn(steps, look if with_curve else None)
     seconds += time.process_time() - began
-    curve.append([steps, score(model, task, agent, seed)])
+    score, cut_off = play(model, task, agent, seed)
+    curve.append([steps, score])
     training = [round(float(np.mean(part)), 2) for part in np.array_split(training_returns(model), 10) if len(part)]
-    results = {"score": curve[-1][1], "seconds": round(seconds), "curve": curve, "training": training}
-    return results | ({"as_trained": score(model, task, agent, seed, as_trained=True)} if is_atari(task) else {})
+    results = {"score": score, "cut_off": cut_off, "seconds": round(seconds), "curve": curve, "training": training}
+    return results | ({"as_trained": play(model, task, agent, seed, as_trained=True)[0]} if is_atari(task) else {})
 
 
 def main():
