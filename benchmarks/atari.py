@@ -35,6 +35,8 @@ FREEWAY = "FreewayNoFrameskip-v4"
 EQUAL = {"learning_rate": 1e-4, "batch_size": 32, "gradient_steps": 1, "target_update_interval": 1000}
 EQUAL |= {"max_grad_norm": 10, "exploration_initial_eps": 0.01, "exploration_final_eps": 0.01}
 OURS = {"double_q": False, "loss": "huber", "inverse_temperature": 1e12, "bias_factor": 0.1}
+# The default preset also centres the images and averages the weights, which SB3 doesn't.
+PLAIN = OURS | {"input_code": "none", "average_over": 0}
 # Before the clock starts, replay gets this many short episodes, so that a batch's frames and first stacks vary.
 EPISODES, EPISODE_STEPS = 40, 20
 
@@ -141,7 +143,8 @@ def speed(options: argparse.Namespace) -> None:
         agents = {"SB3's DQN": (DQN, EQUAL | protocol)}
         for precision in precisions:
             for cls in (LMCDQN, ULMCDQN):
-                agents[f"{cls.__name__}, {precision}"] = (cls, EQUAL | protocol | OURS | {"precision": precision})
+                agents[f"{cls.__name__}, {precision}"] = (cls, EQUAL | protocol | PLAIN | {"precision": precision})
+        agents["ULMCDQN, centred"] = (ULMCDQN, EQUAL | protocol | OURS)
         print(env_id, protocol)
         seconds = take_turns(env_id, agents, 10 * protocol["train_freq"], options)
         for name, (whole, packing) in seconds.items():

@@ -1,6 +1,7 @@
 """What the samplers share: settings, state, the stream of noise and the step."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -21,7 +22,9 @@ def decay_rates(name: str, value: Any) -> tuple[float, float]:
     """Check Adam's `betas`, and give them as plain floats."""
     if np.shape(value) != (2,):
         raise InputError(f"`{name}` must be a pair such as (0.9, 0.999), not {value!r}.")
-    return number(name, value[0], at_least=0, below=1), number(name, value[1], at_least=0, below=1)
+    rates = number(name, value[0], at_least=0, below=1), number(name, value[1], at_least=0, below=1)
+    # An agent would take a new tuple in its sampler's param group for a user's edit, at every step.
+    return value if type(value) is tuple and all(map(operator.is_, rates, value)) else rates
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {

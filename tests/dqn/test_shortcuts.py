@@ -131,3 +131,18 @@ def test_skipping_the_rows_of_inactive_inputs_changes_no_weight(agent, settings)
         model.train(3, 8)
         results.append(model.policy.parameters_to_vector())
     np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("agent", [EpsilonDQN, LMCDQN, ULMCDQN])
+def test_an_agent_does_not_take_its_own_updates_for_a_users_edits(agent, backend, monkeypatch):
+    model = agent("MlpPolicy", RandomEnv(), backend=backend, learning_starts=16, warmup_updates=1000, seed=0).learn(48)
+    model.train(1, 8)
+    adopt, calls = BaseDQN._adopt_edits, []
+    monkeypatch.setattr(BaseDQN, "_adopt_edits", lambda self: calls.append(adopt(self)))
+    for _ in range(3):
+        model.train(1, 8)
+    assert not calls
+    model.gamma = 0.5
+    model.train(1, 8)
+    assert calls
