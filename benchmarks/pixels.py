@@ -24,7 +24,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
-from sb3_lmc import LMCDQN, ULMCDQN
+from sb3_lmc import LMCDQN, ULMCDQN, BootstrappedDQN, NoisyDQN
 from sb3_lmc.envs.atari import AtariFrameStack, AtariWrapper
 from sb3_lmc.zoo.algorithms import algorithm_class
 from sb3_lmc.zoo.configs import packaged_config
@@ -33,6 +33,7 @@ gym.register_envs(ale_py)
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 # A greedy policy can stall, as one does that never serves in Breakout, so a game ends after this many steps.
 LONGEST_GAME = 3000
+OTHER_AGENTS = {"lmc": LMCDQN, "bootstrapped": BootstrappedDQN, "noisy": NoisyDQN}
 OF_THE_ZOO = ("policy", "env_wrapper", "vec_env_wrapper", "n_timesteps")
 
 
@@ -102,7 +103,7 @@ def make_agent(task, agent, steps, seed, settings):
         return algorithm_class(agent)("CnnPolicy", envs, seed=seed, **settings)
     if agent in ("sb3", "random"):  # Replay holds the whole run, as it would at its default size.
         return DQN("CnnPolicy", envs, buffer_size=max(steps, 1), seed=seed, **settings)
-    cls, preset = (LMCDQN, "default") if agent == "lmc" else (ULMCDQN, agent)
+    cls, preset = (OTHER_AGENTS[agent], "default") if agent in OTHER_AGENTS else (ULMCDQN, agent)
     return cls("CnnPolicy", envs, preset=preset, seed=seed, **settings)
 
 
@@ -158,8 +159,8 @@ def main():
         "runs",
         nargs="+",
         help="TASK:AGENT:STEPS, as in Alien:fg_lmcdqn:2e5. TASK is an Atari game, Catch, DoorKey-6x6-v0 or "
-        "DoorKey-6x6-v0+counter. AGENT is a packaged config, a preset of ULMCDQN, lmc, sb3 or random. With 0 steps the "
-        "untrained network is scored.",
+        "DoorKey-6x6-v0+counter. AGENT is a packaged config, a preset of ULMCDQN, lmc, bootstrapped, noisy, sb3 or "
+        "random. With 0 steps the untrained network is scored.",
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--settings", nargs="+", default=["{}"], help="the agent's, each set as a YAML mapping")

@@ -125,7 +125,10 @@ class BootstrappedDQN(BaseDQN):
     """
 
     recipe: ClassVar[Recipe] = BootstrapRecipe()
-    presets: ClassVar[Presets] = {"default": _WITHOUT_EPSILON, "paper": _WITHOUT_EPSILON | presets.PAPER}
+    presets: ClassVar[Presets] = {
+        "default": Preset(presets.baseline_default),
+        "paper": _WITHOUT_EPSILON | presets.PAPER,
+    }
 
     @takes(_BootstrapArguments)
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -108,7 +108,7 @@ def sb3_defaults(task: Task) -> Values:
 
 
 def without_epsilon(task: Task) -> Values:
-    """The default of Bootstrapped DQN and NoisyNet, and the base of each preset of the Langevin agents."""
+    """The base of each preset of Bootstrapped DQN, NoisyNet and the Langevin agents."""
     return sb3_defaults(task) | {
         "learning_rate": 1e-3,
         "learning_starts": 1000,
@@ -123,6 +123,11 @@ def without_epsilon(task: Task) -> Values:
         "double_q": True,
         "loss": "mse",
     }
+
+
+def baseline_default(task: Task) -> Values:
+    """The values of Bootstrapped DQN and NoisyNet for ordinary tasks."""
+    return without_epsilon(task) | ({} if task.extractor == "none" else behind_an_extractor(task))
 
 
 # The N-chain protocol of Ishfaq et al. (2024), for any agent.

@@ -10,7 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.dqn import policies as sb3
 
-from sb3_lmc import ULMCDQN, EpsilonDQN
+from sb3_lmc import ULMCDQN, BootstrappedDQN, EpsilonDQN, NoisyDQN
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn import CnnPolicy, MultiInputPolicy
 from sb3_lmc.envs.atari import AtariFrameStack, AtariWrapper
@@ -69,9 +69,10 @@ class Speck(gym.Env):
         return self.screen, float(action == (self.column >= 18)), True, False, {}
 
 
-def test_the_default_preset_keeps_its_cnn_alive_on_a_bright_screen():
+@pytest.mark.parametrize("agent", [ULMCDQN, BootstrappedDQN, NoisyDQN])
+def test_the_default_preset_keeps_its_cnn_alive_on_a_bright_screen(agent):
     def live_channels(**settings):
-        model = ULMCDQN("CnnPolicy", Speck(), buffer_size=300, learning_starts=300, seed=0, **settings).learn(300)
+        model = agent("CnnPolicy", Speck(), buffer_size=300, learning_starts=300, seed=0, **settings).learn(300)
         model.train(60, 16)
         outputs = []
         model.q_net.features_extractor.cnn[5].register_forward_hook(lambda _, __, output: outputs.append(output))
