@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch.optim import Optimizer
@@ -226,7 +227,12 @@ class OptimizerLink:
     def edits(self, optimizer: Optimizer) -> Values:
         """The settings that a user has changed in the param group since `write`."""
         group = self.group(optimizer)
-        return {name: group[name] for name, old in self.written.items() if group.get(name, old) != old}
+        held = {name: group.get(name, old) for name, old in self.written.items()}
+        return {
+            name: new
+            for name, new in held.items()
+            if new is not self.written[name] and not np.array_equal(new, self.written[name])
+        }
 
     def write(self, optimizer: Optimizer, settings: Configuration, remaining: float) -> None:
         """Give the sampler the settings' values for when this share of the run is left."""

@@ -112,6 +112,18 @@ def test_a_change_in_mid_run_acts_as_it_does_in_torch(change, agent):
     assert np.abs(chosen[0] - run("auto", None)[0]).max() > 1e-3
 
 
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_a_temperature_put_in_the_param_group_replaces_its_schedule(backend):
+    model = make(backend=backend, inverse_temperature=lambda remaining: 1e4 / (1 + remaining))
+    model.learn(40, at_step(22, lambda model: group(model).update(inverse_temperature=7.0)))
+    assert model.inverse_temperature == group(model)["inverse_temperature"] == 7
+
+
+def test_betas_may_be_put_in_the_param_group_as_an_array():
+    model = make().learn(40, at_step(22, lambda model: group(model).update(betas=np.array([0.5, 0.6]))))
+    assert model.betas == group(model)["betas"] == (0.5, 0.6)
+
+
 def test_the_compiled_learner_returns_when_a_hook_is_removed():
     model = make().learn(12)
     handle = model.q_net.register_forward_hook(lambda *_: None)

@@ -819,8 +819,7 @@ class BaseDQN(DQN):
         ):
             self._choose_learner()
         trainer, optimizer, remaining = self._trainer, self.policy.optimizer, self._current_progress_remaining
-        if callable(self._settings.values.get("inverse_temperature")):
-            self._optimizer.write(optimizer, self._settings, remaining)
+        self._follow_temperature()
         if "_update_learning_rate" in self._overridden:
             self._update_learning_rate(optimizer)
         else:
@@ -843,6 +842,13 @@ class BaseDQN(DQN):
             self._n_updates = trainer.updates
         self._check_progress()
 
+    def _follow_temperature(self) -> None:
+        """Give the sampler a scheduled `inverse_temperature`, unless the user has put a value in its param group."""
+        if callable(self._settings.values.get("inverse_temperature")):
+            if self._optimizer.edits(self.policy.optimizer):  # `_watch` leaves out a value that changes by itself.
+                self._adopt_edits()
+            self._optimizer.write(self.policy.optimizer, self._settings, self._current_progress_remaining)
+
     def _follow_own_train(self) -> None:
         """If a subclass's `train` has updated the weights without ours, say what it leaves out, and move the target."""
         count, self._trainer.updates = self._n_updates - self._trainer.updates, self._n_updates
@@ -850,7 +856,7 @@ class BaseDQN(DQN):
             count = max(self.gradient_steps, 1)
         if count > 0:
             self._follow_edits()
-            self._optimizer.write(self.policy.optimizer, self._settings, self._current_progress_remaining)
+            self._follow_temperature()
             if left_out := self._trainer.follow_others(count, self.q_net, self.q_net_target):
                 self._warn(
                     f"{type(self).__name__} overrides `train`, and so leaves out {', '.join(left_out)}. "
