@@ -227,11 +227,10 @@ class OptimizerLink:
     def edits(self, optimizer: Optimizer) -> Values:
         """The settings that a user has changed in the param group since `write`."""
         group = self.group(optimizer)
-        held = {name: group.get(name, old) for name, old in self.written.items()}
         return {
-            name: new
-            for name, new in held.items()
-            if new is not self.written[name] and not np.array_equal(new, self.written[name])
+            name: group[name]
+            for name, old in self.written.items()
+            if group.get(name, old) is not old and not np.array_equal(group[name], old)
         }
 
     def write(self, optimizer: Optimizer, settings: Configuration, remaining: float) -> None:
