@@ -376,7 +376,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
         if self.masks is None:
             return None
         before, both = (slots - self.n_envs) % (self.size() * self.n_envs), self.masks.reshape(-1, 2, self.n_actions)
-        starts = self.ends.take(before)
+        starts = self.starts_at(slots)
         is_first = self.rows.take(3 * slots + CURRENT) == self.rows.take(3 * slots + FIRST)
         masks = np.where(starts[..., None], both[slots, 1] & is_first[..., None], both[before, 0])
         np.put_along_axis(masks, self._reader.numbering.outputs(self.actions_at(slots)), True, -1)

@@ -17,7 +17,7 @@ from sb3_lmc.buffers.columns import parts_of
 from sb3_lmc.common.checks import InputError
 from sb3_lmc.dqn.learners.torch.passes import has_fast_bfloat16
 from sb3_lmc.dqn.policies import POLICIES, MlpPolicy, with_flat_codes
-from sb3_lmc.networks.any_network import head_of, ours_in
+from sb3_lmc.networks.any_network import head_of, our_q_networks
 from sb3_lmc.networks.augmentation import image_sides
 from sb3_lmc.networks.q_network import Head, check_size, only_flattens
 
@@ -150,7 +150,7 @@ def set_precision(policy: Any, precision: str, device: torch.device) -> None:
     policy.precision = precision
     if precision == "float32":
         return
-    if not (networks := ours_in(policy.q_net)):
+    if not (networks := our_q_networks(policy.q_net)):
         problem = "The policy builds a Q network of its own, and ignores `precision`. Use `sb3_lmc.dqn.CnnPolicy`'s."
     elif only_flattens(networks[0].features_extractor):
         problem = "The policy has no features extractor such as a CNN, and ignores `precision`. Leave it out."
@@ -165,7 +165,7 @@ def check_random_shift(policy: Any, limit: int) -> None:
     """Refuse a `random_shift` that this policy can't apply."""
     if not limit:
         return
-    if not (networks := ours_in(policy.q_net)):
+    if not (networks := our_q_networks(policy.q_net)):
         raise InputError("The policy builds a Q network of its own, which can't apply `random_shift`. Leave it out.")
     network = networks[0]
     sides = [min(own) for own in image_sides(network.observation_space, network.features_extractor).values()]

@@ -29,7 +29,7 @@ def as_learned(*networks: Any) -> Iterator[None]:
             network.advantage = advantage
 
 
-def ours_in(*networks: nn.Module) -> list[QNetwork]:
+def our_q_networks(*networks: nn.Module) -> list[QNetwork]:
     """Our Q networks among these and inside them, such as a prior network or what `torch.compile` has wrapped."""
     return [module for network in networks for module in network.modules() if isinstance(module, QNetwork)]
 

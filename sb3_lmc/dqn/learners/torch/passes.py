@@ -9,7 +9,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
-from sb3_lmc.networks.any_network import ours_in
+from sb3_lmc.networks.any_network import our_q_networks
 from sb3_lmc.networks.augmentation import RandomShifts
 from sb3_lmc.networks.cnn import MeanImages
 from sb3_lmc.networks.edits import first_edit
@@ -69,7 +69,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 def extracting_with(precision: str, random_shift: int, *networks: nn.Module) -> Iterator[None]:
     """Have the features extractors of these Q networks compute in "float32" or "bfloat16", on shifted images."""
     shifts = RandomShifts(random_shift) if random_shift else None
-    ours = [] if precision == "float32" and shifts is None else ours_in(*networks)
+    ours = [] if precision == "float32" and shifts is None else our_q_networks(*networks)
     try:
         for network in ours:
             network.in_bfloat16, network.shifts = precision == "bfloat16", shifts
